@@ -1,0 +1,26 @@
+"""Logistic regression on JAX whose derivatives are verified."""
+
+from jaxlogreg import core
+from jaxlogreg._fitting.fit import fit
+from jaxlogreg._fitting.model import Model
+from jaxlogreg._solvers.first_order import GradientAscent, Optax
+from jaxlogreg._status import (
+    AliasWarning,
+    ConvergenceError,
+    ConvergenceWarning,
+    SeparationError,
+    Status,
+)
+
+__all__ = [
+    "AliasWarning",
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "GradientAscent",
+    "Model",
+    "Optax",
+    "SeparationError",
+    "Status",
+    "core",
+    "fit",
+]

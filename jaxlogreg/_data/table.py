@@ -1,0 +1,33 @@
+"""Rows held as JAX arrays, already in the solver's coordinates, and evaluated all at once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._precision import Array
+
+
+class Table(NamedTuple):
+    """A source that can be traced, differentiated and indexed at random. It is a copy of X."""
+
+    rows: Rows
+
+    @property
+    def size(self) -> int:
+        return self.rows.X.size
+
+    def traceable(self) -> "Table":
+        return self
+
+    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+        return objective.over_design(point, self.rows, order)
+
+    def estimate(self, objective: Objective, point: Array, index: Array | None) -> Evaluation:
+        """Return the whole objective as estimated from some rows, or from all if index is None."""
+        point = jnp.where(objective.basis.free, point, 0)
+        part = self if index is None else Table(self.rows.take(index))
+        boost = len(self.rows.y) / len(part.rows.y)
+        total = jax.tree.map(lambda sum_: boost * sum_, part.total(objective, point, 1))
+        return objective.complete(point, total)

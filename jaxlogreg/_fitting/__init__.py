@@ -1,0 +1,1 @@
+"""`fit`: validate, condition, solve, diagnose, report."""

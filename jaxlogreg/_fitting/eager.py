@@ -1,0 +1,83 @@
+"""An ordinary call of `fit`: float64, and an exception for whatever has no answer."""
+
+import jax
+import numpy as np
+
+from jaxlogreg._fitting import optimizers
+from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
+from jaxlogreg._fitting.progress import progress
+from jaxlogreg._fitting.search import Search
+from jaxlogreg._fitting.separation import infinite_columns
+from jaxlogreg._precision import float64
+from jaxlogreg._solvers.drivers import python_loop
+from jaxlogreg._status import ConvergenceError, SeparationError, Status
+
+
+def solve(problem: Problem) -> tuple[Solution, str]:
+    """Return the solution, and what to warn of if the caller's own limits stopped it short."""
+    # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
+    with float64(), progress() as report, np.errstate(over="ignore"):
+        if isinstance(problem.solver, str):
+            return _built_in(Search(problem, report))
+        return _callers_own(problem, Search(problem._replace(init=None), report))
+
+
+def _built_in(search: Search) -> tuple[Solution, str]:
+    limit = search.problem.max_iter
+    if limit is not None:
+        search.minimise(limit)
+        if search.run.state.status == Status.MAX_ITER:
+            solution = Solution.of(search.objective, search.run)
+            if _can_separate(search):
+                search.exact_newton(limit + MOST_STEPS)
+                _require_overlap(search)
+            return solution, Status.MAX_ITER.message
+    else:
+        search.minimise(MOST_STEPS)
+    _finish(search, limit or 2 * MOST_STEPS)
+    solution = Solution.of(search.objective, search.run)
+    if search.converged or (limit is not None and solution.status == Status.MAX_ITER):
+        return solution, "" if search.converged else Status.MAX_ITER.message
+    raise ConvergenceError(
+        f"The fit stopped after {solution.n_iter} steps. {Status(solution.status).message}"
+    )
+
+
+def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
+    separation = ""
+    search.minimise(MOST_STEPS)
+    try:
+        _finish(search, 2 * MOST_STEPS)
+    except SeparationError as error:
+        separation = str(error)
+    optimum = search.run.state._replace(memory=None)
+    plan = optimizers.plan(problem, search.objective, search.source, optimum, search.curvature())
+    run = python_loop(*plan, search.report)
+    solution = Solution.of(jax.device_get(plan.objective), run)
+    if separation and solution.status == Status.MAX_ITER:
+        return solution._replace(status=Status.SEPARATED), separation
+    if solution.status == Status.CONVERGED:
+        return solution, ""
+    remedy = "Or try another learning rate, or solver='auto'."
+    return solution, f"{Status(solution.status).message} {separation or remedy}"
+
+
+def _finish(search: Search, limit: int) -> None:
+    """Rule out separation, then give a stubborn fit better coordinates."""
+    _require_overlap(search)
+    for _ in range(3):
+        if not search.converged and search.history:
+            search.recondition()
+            search.exact_newton(limit)
+
+
+def _can_separate(search: Search) -> bool:
+    return bool((search.objective.basis.free & (search.objective.l2 == 0))[1:].any())
+
+
+def _require_overlap(search: Search) -> None:
+    if not search.converged and _can_separate(search):
+        infinite = infinite_columns(search.source.chunks, search.objective, search.point)
+        if infinite.any():
+            names = ("intercept", *search.problem.names)
+            raise SeparationError([names[j] for j in np.flatnonzero(infinite)])

@@ -1,0 +1,145 @@
+"""The caller's arrays, checked. Every error says what is wrong, where, and what to do."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg._precision import Array, has_tracer
+from jaxlogreg._status import listed
+
+
+def column_names(X: Any) -> tuple[str, ...] | None:
+    """Return a data frame's column names, or None if X has none."""
+    if not hasattr(X, "columns") or not all(isinstance(name, str) for name in X.columns):
+        return None
+    repeated = [name for name, count in Counter(X.columns).items() if count > 1]
+    if repeated:
+        raise ValueError(f"X has several columns named {listed(repeated)}. Rename or drop them.")
+    return tuple(X.columns)
+
+
+def default_names(n_columns: int) -> tuple[str, ...]:
+    return tuple(f"x{j}" for j in range(n_columns))
+
+
+def as_array(name: str, values: Any) -> Array:
+    """Return `values` as a NumPy array, without a copy where possible. Tracers pass through."""
+    if has_tracer(values):
+        return values
+    if np.ma.is_masked(values):
+        row = np.argwhere(np.ma.getmaskarray(values))[0][0]
+        raise ValueError(f"{name} has a masked value in row {row}. Drop or impute such rows.")
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix. Pass a dense one: {name}.toarray().")
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
+
+
+def as_numbers(name: str, values: Array, names: Sequence[str] | None = None) -> Array:
+    """Return `values` with a real numeric dtype."""
+    if values.dtype.kind in "biufV" and values.dtype.names is None:  # bfloat16 has kind V.
+        return values
+    if values.dtype.kind not in "OUST":
+        raise ValueError(f"{name} has dtype {values.dtype}. Convert it to real numbers.")
+    try:
+        return values.astype(np.float64)
+    except (TypeError, ValueError):
+        index, value = next(item for item in np.ndenumerate(values) if not _is_number(item[1]))
+        shown = str(value) if isinstance(value, str) else value
+        raise ValueError(
+            f"{name} holds {shown!r} in {_place(index, names)}, which is not a number. "
+            "Correct it, or code that column as numbers."
+        ) from None
+
+
+def matrix(X: Any, names: Sequence[str] | None) -> Array:
+    """Return X as an (n, d) array of numbers. Its values are not yet known to be finite."""
+    X = as_array("X", X)
+    if X.ndim != 2:
+        hint = " For a single column, pass X.reshape(-1, 1)." if X.ndim == 1 else ""
+        raise ValueError(f"X has shape {X.shape}, but must be (rows, columns).{hint}")
+    return as_numbers("X", X, names)
+
+
+def per_row(name: str, values: Any, n_rows: int) -> Array:
+    """Return `values` as an array of shape (n_rows,). Nothing is broadcast."""
+    values = as_array(name, values)
+    if values.shape != (n_rows,):
+        column = values.shape == (n_rows, 1)
+        raise ValueError(
+            f"{name} has shape {values.shape}, but X has {n_rows} rows. Pass one value per row"
+            + (f": np.ravel({name})." if column else f", with shape ({n_rows},).")
+        )
+    return values
+
+
+def finite_per_row(name: str, values: Any, n_rows: int, default: float) -> Array:
+    """Return one finite number per row; a missing argument takes no memory."""
+    if values is None:
+        return np.broadcast_to(default, n_rows)
+    values = as_numbers(name, per_row(name, values, n_rows))
+    if has_tracer(values):
+        return values
+    require_finite(name, values)
+    return values.astype(np.float64, copy=False)
+
+
+def weights(sample_weight: Any, n_rows: int) -> Array:
+    weight = finite_per_row("sample_weight", sample_weight, n_rows, 1.0)
+    if sample_weight is None or has_tracer(weight):
+        return weight
+    if weight.min() < 0:
+        row = np.argmax(weight < 0)
+        raise ValueError(
+            f"sample_weight is negative ({weight[row]:g}) in row {row}. Weights count rows, "
+            "so they must be 0 or more."
+        )
+    if weight.max() == 0:
+        raise ValueError("sample_weight is 0 in every row. Give some rows a positive weight.")
+    return weight
+
+
+def penalty(name: str, strength: Any, names: Sequence[str]) -> Array:
+    """Return a penalty as a scalar or as one number per column."""
+    strength = as_numbers(name, as_array(name, strength))
+    if strength.shape not in ((), (len(names),)):
+        raise ValueError(
+            f"{name} has shape {strength.shape}, but X has {len(names)} columns. Pass one number, "
+            "or one per column; the intercept is never penalised."
+        )
+    if not has_tracer(strength) and not (good := (strength >= 0) & (strength < np.inf)).all():
+        where = f" for column {names[np.argmin(good)]!r}" if strength.ndim else ""
+        raise ValueError(
+            f"{name} is {strength.flat[np.argmin(good)]}{where}. Pass a finite number, 0 or more."
+        )
+    return strength
+
+
+def require_finite(name: str, values: np.ndarray, names: Sequence[str] | None = None) -> None:
+    """Raise an error that counts the NaNs and infinities, and locates the first."""
+    bad = ~np.isfinite(values)
+    if count := np.count_nonzero(bad):
+        first = np.unravel_index(np.argmax(bad), bad.shape)
+        found = "1 value that is" if count == 1 else f"{count} values that are"
+        raise ValueError(
+            f"{name} has {found} NaN or infinite; the first is in {_place(first, names)}. "
+            "Drop or impute those rows."
+        )
+
+
+def _place(index: Sequence[Any], names: Sequence[str] | None) -> str:
+    if len(index) < 2:
+        return f"row {index[0] if index else 0}"
+    return f"row {index[0]}, column {names[index[1]] if names else f'x{index[1]}'!r}"
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        np.array([value]).astype(np.float64)
+    except (TypeError, ValueError):
+        return False
+    return np.ndim(value) == 0

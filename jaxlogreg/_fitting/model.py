@@ -1,0 +1,130 @@
+"""A fitted model, and its predictions."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg._fitting import inputs
+from jaxlogreg._precision import Array, has_tracer, matmul, namespace
+from jaxlogreg._status import Status, listed
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a model knows of its data, apart from numbers.
+
+    Attributes:
+        named: Whether the names are the caller's, so that frames are matched by them.
+    """
+
+    names: tuple[str, ...]
+    named: bool
+    classes: tuple[Any, ...]
+    class_dtype: str
+    has_offset: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """The result of `fit`.
+
+    Attributes:
+        coef: One coefficient per column, in the caller's own units.
+        intercept: 0 if none was fitted.
+        status: Why the fit stopped.
+        nll: The weighted negative log-likelihood, without the penalty.
+        n_iter: Steps taken on the whole data.
+        history: The objective, penalty included, at the start and after each step.
+        is_aliased: For each column, whether it repeats earlier ones and was given 0.
+    """
+
+    coef: Array
+    intercept: Array
+    status: Array
+    nll: Array
+    n_iter: Array
+    history: Array
+    is_aliased: Array
+    schema: Schema = field(metadata={"static": True})
+
+    @property
+    def converged(self) -> Array:
+        return self.status == Status.CONVERGED
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, sorted. The later of two is the positive class."""
+        return np.array(self.schema.classes, self.schema.class_dtype)
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self.schema.names
+
+    @property
+    def aliased(self) -> tuple[str, ...]:
+        """The names of the columns that repeat earlier ones, and were given the coefficient 0."""
+        return tuple(self.feature_names[j] for j in np.flatnonzero(self.is_aliased))
+
+    def decision_function(self, X: Any, *, offset: Any = None) -> Array:
+        """Return the logits, intercept + X @ coef + offset, shape (n,)."""
+        X = self._matrix(X)
+        if offset is None and self.schema.has_offset:
+            raise ValueError(
+                "This model was fitted with an offset. Pass offset= for these rows too, or "
+                "np.zeros(len(X)) to predict without one."
+            )
+        offset = inputs.finite_per_row("offset", offset, len(X), 0.0)
+        coef, intercept = self.coef, self.intercept
+        if has_tracer(X, coef, intercept):
+            return matmul(X, coef) + intercept + offset
+        with np.errstate(invalid="ignore"):
+            logits = X @ np.asarray(coef, np.float64) + np.asarray(intercept)
+        if not np.isfinite(logits).all():
+            inputs.require_finite("X", X, self.feature_names)
+        return logits + offset
+
+    def predict_log_proba(self, X: Any, *, offset: Any = None) -> Array:
+        """Return each class's log-probability, shape (n, 2), accurate however small it is."""
+        logits = self.decision_function(X, offset=offset)
+        xp = namespace(logits)
+        return -xp.logaddexp(0, xp.stack([logits, -logits], axis=1))
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
+        """Return each class's probability, shape (n, 2), in the order of `classes`."""
+        log_proba = self.predict_log_proba(X, offset=offset)
+        return namespace(log_proba).exp(log_proba)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Array:
+        """Return the likelier class for each row, shape (n,)."""
+        logits = self.decision_function(X, offset=offset)
+        return namespace(logits).asarray(self.classes)[(logits > 0).astype(int)]
+
+    def __repr__(self) -> str:
+        names, values = ("intercept", *self.feature_names), (self.intercept, *self.coef)
+        notes = ("", *(" (aliased)" if aliased else "" for aliased in self.is_aliased))
+        shown = min(len(names), 30)
+        width = max(map(len, names[:shown]))
+        lines = [
+            f"Model: log-odds of {self.schema.classes[1]!r} against {self.schema.classes[0]!r}; "
+            f"{Status(self.status)} after {self.n_iter} steps; nll {self.nll:.7g}",
+            *(f"  {names[j]:<{width}} {values[j]:>14.7g}{notes[j]}" for j in range(shown)),
+        ]
+        more = [f"  ... and {len(names) - shown} more in .coef"] if len(names) > shown else []
+        return "\n".join(lines + more)
+
+    def _matrix(self, X: Any) -> Array:
+        names = self.feature_names
+        if self.schema.named and (given := inputs.column_names(X)) is not None:
+            if missing := sorted(set(names) - set(given)):
+                raise ValueError(f"X lacks the columns {listed(missing)}. Add them to predict.")
+            X = X[list(names)]
+        X = inputs.matrix(X, names if np.shape(X)[1:] == (len(names),) else None)
+        if X.shape[1] != len(names):
+            raise ValueError(
+                f"X has {X.shape[1]} columns, but the model was fitted on {len(names)}. "
+                "Pass the same columns, in the same order."
+            )
+        return X

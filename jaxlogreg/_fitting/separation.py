@@ -1,0 +1,100 @@
+"""Decide whether the classes are separated, and by which columns.
+
+Write a_i = z_i for a row of class 1 and -z_i for class 0. The data are separated if some
+direction v has a_i . v >= 0 in every row and > 0 in some, with z_i . v = 0 wherever y_i is a
+proportion (Albert and Anderson, 1984). Call a row tied if a_i . v = 0 for every such v. The
+separating directions span the null space of the tied rows.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jaxlogreg._fitting.conditioning import triangle
+from jaxlogreg._objective.objective import Objective, Rows
+
+ZERO = 1e-10  # Rows and directions have length 1; a margin this small is rounding error.
+ROUNDS = 100
+
+
+def infinite_columns(
+    chunks: Callable[[], Iterator[Rows]], objective: Objective, point: np.ndarray
+) -> np.ndarray:
+    """Return which columns, the intercept first, are non-zero in some separating direction.
+
+    The solver's last `point` is the first direction tried. Rows that contradict a direction go
+    to a small linear program, which ties some of them and proposes the next.
+    """
+    basis = objective.basis
+    movable = basis.free & (objective.l2 == 0)
+    unmixed = basis._replace(mix=None)
+    shift = np.r_[0, basis.centre] * basis.scale
+
+    def signed(hard: bool) -> Iterator[np.ndarray]:
+        for rows in chunks():
+            rows = rows.take((rows.weight > 0) & (((rows.y == 0) | (rows.y == 1)) == hard))
+            Z = unmixed.design(rows.X)[:, movable] * np.where(rows.y == 0, -1, 1)[:, None]
+            yield Z / np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-300)
+
+    direction = (basis.centred(point) / basis.scale)[movable]
+    tied, suspects = triangle(signed(False), len(direction)), np.zeros((0, len(direction)))
+    # Ties hold only as well as the caller's uncentred values were rounded.
+    tolerance = 1e-13 + 1e-15 * np.abs(shift[movable]).max()
+    for _ in range(ROUNDS):
+        space = _null_space(tied, tolerance)
+        direction = space @ (space.T @ direction)
+        worst, separates = _contradictions(signed(True), space, direction)
+        if not len(worst):
+            return _support(space, movable, shift) & separates
+        suspects = np.concatenate([suspects, worst])
+        coordinates, strict = _most_separating(suspects @ space)
+        direction = space @ coordinates
+        tied, suspects = triangle([tied, suspects[~strict]], len(tied)), suspects[strict]
+    return np.zeros_like(movable)
+
+
+def _null_space(R: np.ndarray, tolerance: float) -> np.ndarray:
+    _, singular, vectors = np.linalg.svd(R)
+    return vectors[singular <= tolerance * singular[0]].T
+
+
+def _contradictions(
+    blocks: Iterator[np.ndarray], space: np.ndarray, direction: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Return the untied rows that `direction` most fails to separate, and if any is untied."""
+    direction = direction / max(float(np.linalg.norm(direction)), 1e-300)
+    worst, untied = np.zeros((0, len(direction))), False
+    for A in blocks:
+        A = A[np.linalg.norm(A @ space, axis=1) > ZERO]
+        untied |= len(A) > 0
+        worst = np.concatenate([worst, A[A @ direction <= 1e-14]])
+        worst = worst[np.argsort(worst @ direction)[: 200 + 3 * len(direction)]]
+    return worst, untied
+
+
+def _most_separating(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return v with A v >= 0 that is positive in as many rows as can be, and which rows."""
+    from scipy import optimize, sparse
+
+    m, k = A.shape
+    A = A / np.maximum(np.linalg.norm(A, axis=1, keepdims=True), ZERO)
+    # Maximise sum(t) subject to t <= A v and 0 <= t <= 1. Since v can grow, t ends as 0 or 1.
+    result = optimize.linprog(
+        np.r_[np.zeros(k), -np.ones(m)],
+        A_ub=sparse.hstack([-A, sparse.eye(m)]),
+        b_ub=np.zeros(m),
+        bounds=[(None, None)] * k + [(0, 1)] * m,
+    )
+    if not result.success:
+        return np.zeros(k), np.zeros(m, bool)
+    return result.x[:k], A @ result.x[:k] > 0.5
+
+
+def _support(space: np.ndarray, movable: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Return which of the caller's columns take part in a space of centred directions."""
+    directions = np.zeros((len(movable), space.shape[1]))
+    directions[movable] = space * (np.linalg.norm(space, axis=1, keepdims=True) > 1e-8)
+    involved = directions.any(axis=1)
+    size = np.abs(directions[0]) + np.abs(shift) @ np.abs(directions)
+    involved[0] = np.linalg.norm(directions[0] - shift @ directions) > 1e-8 * np.linalg.norm(size)
+    return involved

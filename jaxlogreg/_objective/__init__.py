@@ -1,0 +1,1 @@
+"""The objective: what each row contributes, and the coordinates it is solved in."""

@@ -1,0 +1,85 @@
+"""The objective at a point: a sum over rows, plus the penalty."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.likelihood import Binary
+from jaxlogreg._precision import Array, matmul
+
+
+class Rows(NamedTuple):
+    """Some observations: X has shape (n, d), and the others (n,)."""
+
+    X: Array
+    y: Array
+    weight: Array
+    offset: Array
+
+    def take(self, index: Array | slice) -> "Rows":
+        return Rows(*(part[index] for part in self))
+
+
+class Evaluation(NamedTuple):
+    """What a solver learns at a point. Every field is a sum over rows, so parts just add up.
+
+    Attributes:
+        value: The objective.
+        gradient: Its gradient.
+        curvature: Its Hessian, at order 2.
+        reach: At order 2, each column's sum of fourth powers over the rows that have curvature.
+            Its fourth root bounds their entries, and so how far a step can move their logits.
+    """
+
+    value: Array
+    gradient: Array
+    curvature: Array | None = None
+    reach: Array | None = None
+
+
+class Objective(NamedTuple):
+    """sum_i w_i loss(logit_i, y_i) + sum_j l2_j coef_j^2 / 2, as a function of a point in `basis`.
+
+    `l2` has shape (d + 1,), and its first entry, the intercept's, is 0.
+    """
+
+    likelihood: Binary
+    basis: Basis
+    l2: Array
+
+    def over_rows(self, point: Array, rows: Rows, order: int) -> Evaluation:
+        """Return these rows' share of the objective, with derivatives up to `order`."""
+        return self.over_design(point, rows._replace(X=self.basis.design(rows.X)), order)
+
+    def over_design(self, point: Array, rows: Rows, order: int) -> Evaluation:
+        """As `over_rows`, for rows whose X is already in the coordinates of `basis`."""
+        Z = rows.X
+        terms = self.likelihood.terms(matmul(Z, point) + rows.offset, rows.y)
+        value = jnp.sum(rows.weight * terms.loss)
+        gradient = matmul(rows.weight * terms.residual, Z)
+        if order == 1:
+            return Evaluation(value, gradient)
+        curvature = rows.weight * terms.curvature
+        powers = jnp.minimum(Z**4, jnp.finfo(Z.dtype).max ** 0.8)
+        reach = matmul((curvature != 0).astype(Z.dtype), powers)
+        return Evaluation(value, gradient, matmul(Z.T * curvature, Z), reach)
+
+    def penalty(self, point: Array) -> Array:
+        centred = self.basis.centred(point)
+        return (self.l2 * centred * centred).sum() / 2
+
+    def complete(self, point: Array, total: Evaluation) -> Evaluation:
+        """Return the whole objective, given the total over all rows."""
+        _, scale, mix, free = self.basis
+        slope = self.l2 * self.basis.centred(point) * scale
+        gradient = total.gradient + (slope if mix is None else matmul(slope, mix))
+        value = total.value + self.penalty(point)
+        if total.curvature is None:
+            return Evaluation(value, jnp.where(free, gradient, 0))
+        bend = self.l2 * scale * scale
+        curvature = total.curvature + (jnp.diag(bend) if mix is None else matmul(mix.T * bend, mix))
+        # Coordinates held at 0 get no slope and a curvature of their own, so no step moves them.
+        held = jnp.diag(jnp.where(free, 0, 1 + jnp.abs(value)))
+        curvature = jnp.where(free & free[:, None], curvature, held)
+        return Evaluation(value, jnp.where(free, gradient, 0), curvature, total.reach)

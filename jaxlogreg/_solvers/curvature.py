@@ -1,0 +1,63 @@
+"""A Hessian made ready to step with: its Cholesky factor, damped as little as will do."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import cho_solve
+
+from jaxlogreg._precision import Array
+
+
+class Curvature(NamedTuple):
+    """A factored Hessian: H / (unit unit') + damping I = lower lower'.
+
+    Attributes:
+        regular: Whether the curvature in every direction stands clear of rounding and damping.
+        bounds: For each column, a bound on the entries of the rows that have curvature.
+    """
+
+    lower: Array
+    unit: Array
+    regular: Array
+    bounds: Array
+
+    def solve(self, vector: Array) -> Array:
+        """Return H^-1 vector."""
+        return cho_solve((self.lower, True), vector / self.unit) / self.unit
+
+    def movement(self, step: Array) -> Array:
+        """Return a bound on how far `step` moves the logit of any row that has curvature."""
+        return jnp.sum(self.bounds * jnp.abs(step))
+
+
+def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
+    """Return `hessian` factored.
+
+    Args:
+        hessian: A symmetric matrix, which may be singular or indefinite.
+        reach: See `Evaluation`.
+        size: The size of the terms in the gradient. A curvature below their rounding error
+            says nothing, however it compares with the rest of the diagonal.
+    """
+    unit = jnp.sqrt(jnp.abs(jnp.diag(hessian)) + size)
+    scaled = hessian / unit / unit[:, None]
+
+    def failed(attempt: tuple[Array, Array]) -> Array:
+        lower, damping = attempt
+        return ~jnp.isfinite(lower[-1, -1]) & (damping < 1e6)
+
+    def retry(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
+        damping = 10 * attempt[1]
+        damped = scaled + damping * np.eye(len(unit), dtype=unit.dtype)
+        return lax.linalg.cholesky(damped, symmetrize_input=False), damping
+
+    least = jnp.finfo(unit.dtype).eps / unit.dtype.type(5)
+    lower, damping = lax.while_loop(failed, retry, (scaled * jnp.nan, least))
+
+    # One step of inverse iteration estimates the least eigenvalue. No pattern in data is
+    # orthogonal to this probe.
+    probe = np.cos(np.arange(1, len(unit) + 1) ** 2).astype(unit.dtype)
+    smallest = 1 / jnp.abs(cho_solve((lower, True), probe)).max()
+    return Curvature(lower, unit, smallest > 50 * damping, jnp.sqrt(jnp.sqrt(reach)))

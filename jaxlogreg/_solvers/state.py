@@ -1,0 +1,65 @@
+"""What every solver is and keeps."""
+
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._precision import Array, namespace
+from jaxlogreg._status import Status
+
+RUNNING = Status.MAX_ITER  # What the status would be if the driver stopped now.
+Tree = TypeVar("Tree")
+
+
+class State(NamedTuple):
+    """A solver between two evaluations.
+
+    Attributes:
+        point: The best point so far, with the objective's `value` and `gradient` there.
+        trial: The point to evaluate next.
+        n_iter: Steps accepted; -1 until the start has been evaluated.
+        rejected: Trials refused since the last accepted one.
+        memory: Whatever else the solver keeps.
+    """
+
+    point: Array
+    value: Array
+    gradient: Array
+    trial: Array
+    n_iter: Array
+    rejected: Array
+    status: Array
+    memory: Any
+
+    @classmethod
+    def at(cls, point: Array, memory: Any) -> "State":
+        xp = namespace(point)
+        value, zero = xp.asarray(np.inf, point.dtype), xp.zeros_like(point)
+        return cls(point, value, zero, point, np.int32(-1), np.int32(0), np.int32(RUNNING), memory)
+
+    def accept(self, evaluation: Evaluation, trial: Array, status: Array, memory: Any) -> "State":
+        """Return the state moved to the point just evaluated."""
+        value, gradient, status = evaluation.value, evaluation.gradient, jnp.int32(status)
+        return State(
+            self.trial, value, gradient, trial, self.n_iter + 1, np.int32(0), status, memory
+        )
+
+
+class Solver(Protocol):
+    """A pytree whose numbers are leaves, so that changing one compiles nothing."""
+
+    @property
+    def order(self) -> int:
+        """1 if the solver needs gradients, 2 if it needs curvature too."""
+
+    def init(self, point: Array) -> State: ...
+
+    def update(self, state: State, evaluation: Evaluation) -> State:
+        """Return the next state, given the evaluation at `state.trial`."""
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

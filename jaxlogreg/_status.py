@@ -1,0 +1,79 @@
+"""How a fit can end: its statuses, and the errors and warnings that report them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+
+class Status(IntEnum):
+    """Why a fit stopped. `message` says it in words, with the remedy."""
+
+    CONVERGED = 0
+    MAX_ITER = 1
+    SEPARATED = 2
+    SINGULAR = 3
+    STALLED = 4
+    DIVERGED = 5
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The fit converged.",
+    Status.MAX_ITER: "The iterations ran out before the optimum was reached. Raise max_iter.",
+    Status.SEPARATED: (
+        "The classes are separated, so no finite optimum exists. Pass l2= to penalise the "
+        "coefficients."
+    ),
+    Status.SINGULAR: (
+        "The objective is flat in some direction, to within rounding, so the data do not "
+        "determine the coefficients. Drop redundant columns, or pass a larger l2."
+    ),
+    Status.STALLED: (
+        "No step lowers the objective, yet this is not an optimum. Look for extreme values in X, "
+        "the weights, the offset and init."
+    ),
+    Status.DIVERGED: "The objective became NaN or infinite. Lower the learning rate.",
+}
+
+
+def listed(names: Sequence[Any], most: int = 8) -> str:
+    """Return names for a message, cut short when there are many."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(repr(name) for name in names[:most]) + more
+
+
+class SeparationError(ValueError):
+    """No finite optimum exists.
+
+    Attributes:
+        columns: Names of the columns whose estimate is infinite; "intercept" may be among them.
+    """
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = tuple(columns)
+        super().__init__(self.columns)
+
+    def __str__(self) -> str:
+        return (
+            "The classes are separated: some rows can be predicted perfectly, so the estimate is "
+            f"infinite for {listed(self.columns)}. Pass l2= (for example l2=1.0) to get finite "
+            "coefficients, or drop or merge the columns that give the outcome away."
+        )
+
+
+class ConvergenceError(RuntimeError):
+    """The fit failed to reach an optimum, and the caller had not limited it."""
+
+
+class ConvergenceWarning(UserWarning):
+    """The caller's own `max_iter` or optimizer stopped short of the optimum."""
+
+
+class AliasWarning(UserWarning):
+    """Some columns repeat what earlier ones say, and were given the coefficient 0."""

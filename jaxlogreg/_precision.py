@@ -3,30 +3,18 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any
-"""A NumPy array, a JAX array or a tracer. Much of the package runs on all three."""
-
-
-def has_tracer(*trees: Any) -> bool:
-    """Return whether any leaf is a value that a JAX transform is tracing."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+from jaxlogreg._arrays import Array, has_tracer
 
 
 def is_traced(*trees: Any) -> bool:
     """Return whether the call runs under a transform, even one that closes over its data."""
     return has_tracer(*trees) or has_tracer(jax.device_put(np.False_))
-
-
-def namespace(*trees: Any) -> ModuleType:
-    """Return `jax.numpy` if any leaf is traced, and otherwise NumPy, which compiles nothing."""
-    return jnp if has_tracer(*trees) else np
 
 
 @contextmanager
@@ -42,13 +30,6 @@ def to_jax(value: Any, dtype: Any = None) -> jax.Array:
         # JAX remembers arrays by identity, with the precision they were first converted to.
         value = np.asarray(value).view()
     return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype or value.dtype))
-
-
-def matmul(a: Array, b: Array) -> Array:
-    """Return `a @ b` at full precision; NVIDIA cards otherwise round float32 to TF32."""
-    if isinstance(a, jax.Array) or isinstance(b, jax.Array):
-        return jnp.matmul(a, b, precision="highest")
-    return a @ b
 
 
 def keeps_float64(function: Callable[..., Array]) -> Callable[..., Array]:

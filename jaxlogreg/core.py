@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid
 
-from jaxlogreg._precision import Array, has_tracer, keeps_float64, matmul, to_jax
+from jaxlogreg._arrays import Array, has_tracer, matmul
+from jaxlogreg._precision import keeps_float64, to_jax
 
 __all__ = ["gradient", "hessian", "nll", "probability"]
 

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogreg._arrays import QUICK_COMPILE, Array
 from jaxlogreg._data import segment
 from jaxlogreg._data.segment import Segment
 from jaxlogreg._objective.objective import Evaluation, Objective, Rows
-from jaxlogreg._precision import Array, float64
+from jaxlogreg._precision import float64
 
-_total = jax.jit(Segment.total, static_argnames="order")
-_distances = jax.jit(Segment.distances)
+_total = jax.jit(Segment.total, static_argnames="order", compiler_options=QUICK_COMPILE)
+_distances = jax.jit(Segment.distances, compiler_options=QUICK_COMPILE)
 
 
 class Host:
@@ -27,10 +28,6 @@ class Host:
         self._firsts = range(0, len(rows.y), self._size)
         self._segments = segment.split(rows)
 
-    @property
-    def size(self) -> int:
-        return self.rows.X.size
-
     def traceable(self) -> Segment | None:
         """Return the same rows as a source that a compiled loop can hold, if they are few."""
         return self._segment(0) if len(self._firsts) == 1 else None
@@ -40,18 +37,13 @@ class Host:
         return (self._chunk(first) for first in self._firsts)
 
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
-        objective, point = jax.device_put((objective, point))
         parts = self._map(lambda part: _total(part, objective, point, order))
         return functools.reduce(lambda a, b: jax.tree.map(np.add, a, b), parts)
 
     def distances(self, centre: Array, scale: Array) -> np.ndarray:
         """Return each row's squared distance from `centre`, in units of 1 / `scale`."""
-        result = np.empty(len(self.rows.y))
-        parts = self._map(lambda part: (_distances(part, centre, scale), part.count))
-        for first, (values, count) in zip(self._firsts, parts, strict=True):
-            target = result[first : first + self._size]
-            target[:] = values[count - len(target) : count]
-        return result
+        parts = self._map(lambda part: _distances(part, centre, scale))
+        return np.concatenate(list(parts))[: len(self.rows.y)]
 
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))
@@ -66,8 +58,11 @@ class Host:
 
         def work(first: int) -> Any:
             with float64():
-                return jax.device_get(function(self._segment(first)))
+                return jax.tree.map(np.asarray, function(self._segment(first)))
 
+        if len(self._firsts) == 1:
+            yield work(0)
+            return
         # XLA runs a loop over small blocks on one core, so the threads are ours.
         with ThreadPoolExecutor(_cores()) as pool:
             yield from pool.map(work, self._firsts)

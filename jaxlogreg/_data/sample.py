@@ -19,13 +19,14 @@ class Sample(NamedTuple):
     importance: np.ndarray
 
     def draw(self, size: int) -> "Sample":
-        """Return at most `size` rows. Those whose importance is great are sure to be among them."""
-        if size >= len(self.importance):
+        """Return about `size` rows. Those whose importance is great are sure to be among them."""
+        if 2 * size > len(self.importance):
             return self
         # The draw is seeded, so that a fit is repeatable to the last bit.
         priority = np.random.default_rng(size).random(len(self.importance))
         np.divide(self.importance, np.subtract(1, priority, out=priority), out=priority)
-        threshold = np.partition(priority, -size - 1)[-size - 1]
+        stride = max(size // 4096, 1)  # Part of the priorities is enough to place the threshold.
+        threshold = np.partition(priority[::stride], -size // stride)[-size // stride]
         index = np.flatnonzero(priority > threshold)
         rows, importance = self.rows.take(index), self.importance[index]
         boost = np.maximum(1, threshold / importance)

@@ -1,5 +1,6 @@
 """A run of host rows that JAX reads in place, one cache-sized block at a time."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlogreg._arrays import Array
 from jaxlogreg._objective.objective import Evaluation, Objective, Rows
-from jaxlogreg._precision import Array
 
 ALIGNMENT = 64  # JAX shares a host buffer that starts on such a byte, and copies any other.
+LARGEST_BLOCK = 1024
+_slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
 
 def block_rows(n_columns: int) -> int:
     """Return the rows in a block: about 200 kB, so that its second product reads from cache."""
-    return int(np.clip(2 ** round(np.log2(25_000 / max(n_columns, 1))), 16, 1024))
+    return min(max(1 << (36_000 // (n_columns + 1)).bit_length() >> 1, 16), LARGEST_BLOCK)
 
 
 def segment_rows(n_columns: int) -> int:
     """Return the rows in a segment. Its fixed size lets one program serve any row count."""
-    return min(64 * block_rows(n_columns), 2**15)
+    return min(128 * block_rows(n_columns), 2**15)
 
 
 @jax.tree_util.register_dataclass
@@ -30,33 +33,32 @@ class Segment:
     """Up to `segment_rows` rows, of which the first `count` matter.
 
     Attributes:
-        flat: Memory that holds the rows. Entry (i, j) is at start + i * d + j, or, when
-            `stride` is set, at start + i + j * stride.
-        vectors: The outcomes, weights and offsets, shape (3, segment_rows).
+        memory: Holds the rows. Entry (i, j) is memory[start + i * d + j] if it is flat, and
+            otherwise memory[j, start + i].
+        vectors: The outcomes, weights and offsets, each of length `segment_rows`.
     """
 
-    flat: Array
+    memory: Array
     start: Array
-    stride: Array | None
     count: Array
-    vectors: Array
+    vectors: tuple[Array, ...]
     n_columns: int = field(metadata={"static": True})
 
     def block(self, first: Array, size: int) -> Rows:
         d = self.n_columns
-        if self.stride is None:
-            X = lax.dynamic_slice(self.flat, [self.start + first * d], [size * d]).reshape(size, d)
+        if self.memory.ndim == 1:
+            X = _slice(self.memory, self.start + first * d, size * d).reshape(size, d)
         else:
-            starts = self.start + first + self.stride * jnp.arange(d)
-            X = jax.vmap(lambda at: lax.dynamic_slice(self.flat, [at], [size]))(starts).T
-        return Rows(X.astype(float), *lax.dynamic_slice_in_dim(self.vectors, first, size, axis=1))
+            X = _slice(self.memory, self.start + first, size, axis=1).T
+        return Rows(X.astype(float), *(_slice(v, first, size) for v in self.vectors))
 
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
         # A Hessian is bound by arithmetic, which larger blocks do better.
         size = block_rows(self.n_columns if order == 1 else min(self.n_columns, 50))
 
         def part(index: Array) -> Evaluation:
-            return objective.over_rows(point, self.block(index * size, size), order)
+            rows = self.block(index * size, size)
+            return objective.over(rows._replace(X=objective.basis.columns(rows.X)), point, order)
 
         zero = jax.tree.map(jnp.zeros_like, _like(point, order))
         return lax.fori_loop(
@@ -70,7 +72,7 @@ class Segment:
         def part(first: Array) -> Array:
             return ((self.block(first, size).X - centre) * scale) ** 2 @ jnp.ones_like(scale)
 
-        return lax.map(part, jnp.arange(0, self.vectors.shape[1], size)).ravel()
+        return lax.map(part, jnp.arange(0, len(self.vectors[0]), size)).ravel()
 
 
 def _like(point: Array, order: int) -> Evaluation:
@@ -82,9 +84,10 @@ def copied(rows: Rows) -> Segment:
     """Return a segment that holds its own copy of the rows."""
     n, d = rows.X.shape
     dtype = np.float32 if rows.X.dtype == np.float32 else np.float64
-    flat = _aligned_zeros(_window(d, dtype), dtype)
+    flat = _aligned(_window(d, dtype), dtype)
     flat[: n * d].reshape(n, d)[:] = rows.X
-    return Segment(flat, np.int64(0), None, np.int64(n), _vectors(rows, 0), d)
+    flat[n * d : (n + LARGEST_BLOCK) * d] = 0
+    return Segment(flat, np.int64(0), np.int64(n), _vectors(rows), d)
 
 
 def split(rows: Rows) -> list[Segment] | None:
@@ -97,40 +100,49 @@ def split(rows: Rows) -> list[Segment] | None:
     if not (contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)):
         return None
     flat, lead = _from_boundary(X.ravel(order="K"))
-    whole = None if X.flags.c_contiguous else jax.device_put(flat)
-    segments = []
+    transposed = None if X.flags.c_contiguous else jax.device_put(flat[: n * d].reshape(d, n))
+    segments, window = [], _window(d, X.dtype)
     for first in range(0, n, size):
         part = rows.take(slice(first, first + size))
-        if whole is not None:
-            # The last segment steps back to stay inside X, and gives the overlap no weight.
-            overlap = size - len(part.y)
-            where = whole, np.int64(lead + first - overlap), np.int64(n)
-            segments.append(Segment(*where, np.int64(size), _vectors(part, overlap), d))
-            continue
-        window = flat[first * d :][: _window(d, X.dtype)]
-        if len(window) < _window(d, X.dtype):
-            segments.append(copied(part))
+        if transposed is not None and lead + first + size <= n:
+            memory, start = transposed, lead + first
+        elif transposed is None and first * d + window <= len(flat):
+            memory, start = flat[first * d :][:window], lead
         else:
-            segments.append(
-                Segment(window, np.int64(lead), None, np.int64(size), _vectors(part, 0), d)
-            )
-    return jax.device_put(segments)
+            segments.append(copied(part))
+            continue
+        segments.append(Segment(memory, np.int64(start), np.int64(size), _vectors(part), d))
+    return segments
 
 
 def _window(n_columns: int, dtype: Any) -> int:
     return segment_rows(n_columns) * n_columns + ALIGNMENT // np.dtype(dtype).itemsize
 
 
-def _vectors(rows: Rows, skip: int) -> np.ndarray:
-    vectors = _aligned_zeros(3 * segment_rows(rows.X.shape[1]), np.float64).reshape(3, -1)
-    for vector, values in zip(vectors, rows[1:], strict=True):
-        vector[skip : skip + len(values)] = values
-    return vectors
+def _vectors(rows: Rows) -> tuple[np.ndarray, ...]:
+    size, n = segment_rows(rows.X.shape[1]), len(rows.y)
+
+    def padded(values: np.ndarray) -> np.ndarray:
+        if values.strides == (0,) and (n == size or values[0] == 0):
+            return _constant(values[0], size)
+        vector = _aligned(size, np.float64)
+        vector[:n], vector[n : n + LARGEST_BLOCK] = values, 0
+        return vector
+
+    return tuple(map(padded, rows[1:]))
 
 
-def _aligned_zeros(size: int, dtype: Any) -> np.ndarray:
+@functools.lru_cache(maxsize=8)
+def _constant(value: float, size: int) -> np.ndarray:
+    """Return a vector that every segment without weights, or without offsets, can share."""
+    vector = _aligned(size, np.float64)
+    vector[:] = value
+    return vector
+
+
+def _aligned(size: int, dtype: Any) -> np.ndarray:
     itemsize = np.dtype(dtype).itemsize
-    spare = np.zeros(size + ALIGNMENT // itemsize, dtype)
+    spare = np.empty(size + ALIGNMENT // itemsize, dtype)
     return spare[-spare.ctypes.data % ALIGNMENT // itemsize :][:size]
 
 

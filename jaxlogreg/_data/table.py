@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlogreg._arrays import Array
 from jaxlogreg._objective.objective import Evaluation, Objective, Rows
-from jaxlogreg._precision import Array
 
 
 class Table(NamedTuple):
@@ -14,15 +14,8 @@ class Table(NamedTuple):
 
     rows: Rows
 
-    @property
-    def size(self) -> int:
-        return self.rows.X.size
-
-    def traceable(self) -> "Table":
-        return self
-
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
-        return objective.over_design(point, self.rows, order)
+        return objective.over(self.rows, point, order)
 
     def estimate(self, objective: Objective, point: Array, index: Array | None) -> Evaluation:
         """Return the whole objective as estimated from some rows, or from all if index is None."""

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlogreg._arrays import Array, matmul, namespace
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Rows
-from jaxlogreg._precision import Array, matmul, namespace
 
 OUTLIER = 100  # Rows further out than this many spreads are pulled in when choosing coordinates.
 ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new.
@@ -27,8 +27,10 @@ def rounding(dtype: Any) -> float:
 def scattered(active: Array, count: int) -> Array:
     """Return the indices of `count` active rows, spread evenly but with no period."""
     xp = namespace(active)
-    rank = xp.cumsum(active)
     fractions = np.sort(np.arange(count) * (5**0.5 - 1) / 2 % 1)
+    if xp is np and active.all():
+        return (fractions * len(active)).astype(int)
+    rank = xp.cumsum(active)
     return xp.searchsorted(rank, (fractions * rank[-1]).astype(rank.dtype), side="right")
 
 

@@ -1,22 +1,22 @@
 """An ordinary call of `fit`: float64, and an exception for whatever has no answer."""
 
-import jax
 import numpy as np
 
+from jaxlogreg._data.table import Table
 from jaxlogreg._fitting import optimizers
 from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
 from jaxlogreg._fitting.progress import progress
 from jaxlogreg._fitting.search import Search
 from jaxlogreg._fitting.separation import infinite_columns
 from jaxlogreg._precision import float64
-from jaxlogreg._solvers.drivers import python_loop
+from jaxlogreg._solvers.drivers import python_loop, sliced_loop
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
 
 
 def solve(problem: Problem) -> tuple[Solution, str]:
     """Return the solution, and what to warn of if the caller's own limits stopped it short."""
     # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
-    with float64(), progress() as report, np.errstate(over="ignore"):
+    with float64(), progress() as report, np.errstate(all="ignore"):
         if isinstance(problem.solver, str):
             return _built_in(Search(problem, report))
         return _callers_own(problem, Search(problem._replace(init=None), report))
@@ -51,9 +51,11 @@ def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
     except SeparationError as error:
         separation = str(error)
     optimum = search.run.state._replace(memory=None)
-    plan = optimizers.plan(problem, search.objective, search.source, optimum, search.curvature())
-    run = python_loop(*plan, search.report)
-    solution = Solution.of(jax.device_get(plan.objective), run)
+    large = None if search.fine is search.source else search.source
+    plan = optimizers.plan(problem, search.objective, large, optimum, search.curvature())
+    loop = sliced_loop if isinstance(plan.source, Table) else python_loop
+    run = loop(*plan, search.report)
+    solution = Solution.of(plan.objective, run)
     if separation and solution.status == Status.MAX_ITER:
         return solution._replace(status=Status.SEPARATED), separation
     if solution.status == Status.CONVERGED:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg._arrays import Array
 from jaxlogreg._fitting import eager, inputs, labels
 from jaxlogreg._fitting.model import Model, Schema
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._objective.objective import Rows
-from jaxlogreg._precision import Array, is_traced
+from jaxlogreg._precision import is_traced
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, Status, listed
 

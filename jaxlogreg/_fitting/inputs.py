@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._precision import Array, has_tracer
+from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._status import listed
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._fitting import inputs
-from jaxlogreg._precision import Array, has_tracer, matmul, namespace
 from jaxlogreg._status import Status, listed
 
 

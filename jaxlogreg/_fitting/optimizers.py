@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._data.table import Table
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Objective, Rows
-from jaxlogreg._precision import Array, matmul
 from jaxlogreg._solvers.curvature import Curvature
 from jaxlogreg._solvers.first_order import Ascent, Goal, GradientAscent, Optax, OptaxSolver
 from jaxlogreg._solvers.state import Solver, State
@@ -49,6 +49,8 @@ def plan(
     raw = isinstance(choice, GradientAscent) or choice.raw
     objective = objective._replace(basis=basis.raw() if raw else _whitened(objective, rows))
     goal = _goal(basis, objective.basis, optimum, curvature, problem.tol)
+    if not has_tracer(objective, goal):
+        objective, goal = jax.device_get((objective, goal))
     start = problem.start(objective.basis, rows)
     start = 0 * start if raw and problem.init is None else start
     if isinstance(choice, Optax) or source is None:
@@ -56,7 +58,12 @@ def plan(
 
     solver: Solver
     if isinstance(choice, GradientAscent):
-        solver, limit = Ascent(jnp.asarray(choice.learning_rate, start.dtype), goal), DEFAULT_STEPS
+        solver, limit = (
+            Ascent(
+                namespace(choice.learning_rate).asarray(choice.learning_rate, start.dtype), goal
+            ),
+            DEFAULT_STEPS,
+        )
     else:
         n = len(rows.y)
         solver = OptaxSolver(
@@ -76,7 +83,7 @@ def plan(
 
 @jax.jit
 def _designed(basis: Basis, rows: Rows) -> Rows:
-    return rows._replace(X=basis.design(rows.X.astype(basis.scale.dtype)))
+    return rows._replace(X=basis.columns(rows.X.astype(basis.scale.dtype)))
 
 
 @jax.jit
@@ -84,7 +91,10 @@ def _whitened(objective: Objective, rows: Rows) -> Basis:
     """Return coordinates in which the mean objective has curvature at most 1 in any direction."""
     basis, p = objective.basis, len(objective.l2)
     identity = jnp.eye(p, dtype=basis.scale.dtype)
-    mix, Z = identity if basis.mix is None else basis.mix, _designed(basis, rows).X
+    mix, Z = (
+        identity if basis.mix is None else basis.mix,
+        basis.with_constant(_designed(basis, rows).X),
+    )
     gram = matmul(Z.T * rows.weight, Z) + matmul(
         mix.T * (objective.l2 * basis.scale) * basis.scale, mix
     )

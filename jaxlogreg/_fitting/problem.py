@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Objective, Rows
-from jaxlogreg._precision import Array, namespace
 from jaxlogreg._solvers.drivers import Run
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
 from jaxlogreg._solvers.newton import Newton

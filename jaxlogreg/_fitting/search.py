@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from scipy.special import expit
 
@@ -13,7 +12,7 @@ from jaxlogreg._fitting.survey import survey
 from jaxlogreg._objective.likelihood import Binary
 from jaxlogreg._objective.objective import Objective, Rows
 from jaxlogreg._solvers.curvature import Curvature
-from jaxlogreg._solvers.drivers import Run, advance, python_loop
+from jaxlogreg._solvers.drivers import Run, advance, python_loop, sliced_loop
 from jaxlogreg._solvers.lbfgs import LBFGS
 from jaxlogreg._solvers.state import Solver, State
 from jaxlogreg._status import Status
@@ -59,7 +58,7 @@ class Search:
         """Return the fine sample's Hessian at the current point."""
         total = self.fine.total(self.objective, self.point, 2)
         state = advance(self.newton, self.objective, self.newton.init(self.point), total)
-        return jax.device_get(state.memory.curvature)
+        return state.memory.curvature
 
     def recondition(self) -> None:
         """Move to coordinates in which the Hessian at the current point is a multiple of I.
@@ -86,7 +85,7 @@ class Search:
         state = self._loop(newton, self.coarse, self.point, 12).state
         if state.status == Status.CONVERGED:  # A sample can be separated when the table is not.
             lbfgs = LBFGS(ROUGH, state.memory.curvature)
-            self.point = self._loop(lbfgs, self.fine, state.point, 8).state.point
+            self.point = self._loop(lbfgs, self.fine, state.point, 3).state.point
 
     def _quasi_newton(self, limit: int) -> bool:
         """Run L-BFGS on all rows, and return whether it provably reached the optimum.
@@ -101,8 +100,7 @@ class Search:
                 return False
             self._stage(LBFGS(self.problem.tol, curvature), min(limit, self._steps + 25))
             intercept, coef = self.objective.basis.to_raw(self.point - before)
-            with np.errstate(over="ignore", invalid="ignore"):
-                drift = np.abs(rows.X @ coef + intercept)[rows.weight > 0].max()
+            drift = np.abs(rows.X @ coef + intercept)[rows.weight > 0].max()
             if self.converged and drift < 1:
                 return True
         return False
@@ -117,4 +115,6 @@ class Search:
         self.run = Run(state._replace(n_iter=self._steps), np.array(self.history))
 
     def _loop(self, solver: Solver, source: Host, start: np.ndarray, limit: int) -> Run:
+        if self.fine is self.source and (segment := source.traceable()):
+            return sliced_loop(solver, self.objective, segment, start, limit, self.report)
         return python_loop(solver, self.objective, source, start, limit, self.report)

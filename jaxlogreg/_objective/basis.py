@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxlogreg._precision import Array, matmul, namespace
+import numpy as np
+
+from jaxlogreg._arrays import Array, matmul, namespace, triangular_solve
 
 
 class Basis(NamedTuple):
@@ -20,15 +22,29 @@ class Basis(NamedTuple):
     mix: Array | None
     free: Array
 
-    def design(self, X: Array) -> Array:
-        """Return the rows of X in these coordinates, shape (n, d + 1)."""
-        xp = namespace(self, X)
+    @property
+    def constant(self) -> Array:
+        """The first entry of every z."""
+        return self.scale[0] if self.mix is None else self.scale[0] * self.mix[0, 0]
+
+    def columns(self, X: Array) -> Array:
+        """Return the other entries of each row's z, shape (n, d)."""
         # Centring comes first: folded into the coefficients, it would cancel their digits.
-        Z = xp.concatenate([xp.ones((len(X), 1), self.scale.dtype), X - self.centre], axis=1)
+        Z = (X - self.centre) * self.scale[1:]
         # Junk in a row of weight zero must not overflow, since 0 * inf is NaN.
-        limit = xp.finfo(self.scale.dtype).max ** 0.45
-        Z = xp.clip(Z * self.scale, -limit, limit)
-        return Z if self.mix is None else matmul(Z, self.mix)
+        limit = np.finfo(Z.dtype).max ** 0.45
+        Z = Z.clip(-limit, limit)
+        if self.mix is None:
+            return Z
+        return matmul(Z, self.mix[1:, 1:]) + self.scale[0] * self.mix[0, 1:]
+
+    def with_constant(self, columns: Array) -> Array:
+        xp = namespace(self, columns)
+        return xp.concatenate([xp.full((len(columns), 1), self.constant), columns], axis=1)
+
+    def design(self, X: Array) -> Array:
+        """Return each row's z, shape (n, d + 1)."""
+        return self.with_constant(self.columns(X))
 
     def centred(self, point: Array) -> Array:
         """Return the logit at the centre, followed by the caller's coefficients."""
@@ -48,7 +64,7 @@ class Basis(NamedTuple):
     def from_centred(self, centred: Array) -> Array:
         """Return the point that `centred` maps to these values."""
         xp, point = namespace(self, centred), centred / self.scale
-        point = point if self.mix is None else xp.linalg.solve(self.mix, point)
+        point = point if self.mix is None else triangular_solve(self.mix, point)
         return xp.where(self.free, point, 0)
 
     def raw(self) -> "Basis":

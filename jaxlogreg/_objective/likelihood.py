@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxlogreg._precision import Array
+from jaxlogreg._arrays import Array
 
 
 class Terms(NamedTuple):
@@ -28,7 +28,19 @@ class Binary(NamedTuple):
         large = 1 / (1 + odds)
         small = odds * large
         return Terms(
-            loss=against * size + jnp.log1p(odds),
+            loss=against * size + _log1p(odds),
             residual=jnp.where(positive, against - small, small - against),
             curvature=small * large,
         )
+
+
+def _log1p(x: Array) -> Array:
+    """Return log(1 + x) for x in [0, 1], as 2 atanh(s) with s = x / (2 + x).
+
+    XLA's own logarithm is not vectorised in float64, and would take a sixth of a pass.
+    The series falls ninefold a term, so 17 terms reach rounding.
+    """
+    s, series = x / (2 + x), 0.0
+    for k in reversed(range(17)):
+        series = series * (s * s) + 2 / (2 * k + 1)
+    return s * series

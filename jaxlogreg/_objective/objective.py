@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxlogreg._arrays import Array, matmul, namespace
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._precision import Array, matmul
 
 
 class Rows(NamedTuple):
@@ -48,18 +48,20 @@ class Objective(NamedTuple):
     basis: Basis
     l2: Array
 
-    def over_rows(self, point: Array, rows: Rows, order: int) -> Evaluation:
-        """Return these rows' share of the objective, with derivatives up to `order`."""
-        return self.over_design(point, rows._replace(X=self.basis.design(rows.X)), order)
+    def over(self, rows: Rows, point: Array, order: int) -> Evaluation:
+        """Return these rows' share of the objective, with derivatives up to `order`.
 
-    def over_design(self, point: Array, rows: Rows, order: int) -> Evaluation:
-        """As `over_rows`, for rows whose X is already in the coordinates of `basis`."""
-        Z = rows.X
-        terms = self.likelihood.terms(matmul(Z, point) + rows.offset, rows.y)
-        value = jnp.sum(rows.weight * terms.loss)
-        gradient = matmul(rows.weight * terms.residual, Z)
+        Their X has already been through `basis.columns`.
+        """
+        # The constant column stays apart: joining it to the others can triple the time of a pass.
+        Z, constant = rows.X, self.basis.constant
+        logits = constant * point[0] + matmul(Z, point[1:]) + rows.offset
+        terms = self.likelihood.terms(logits, rows.y)
+        value, residual = matmul(rows.weight, terms.loss), rows.weight * terms.residual
+        gradient = jnp.append(constant * matmul(rows.weight, terms.residual), matmul(residual, Z))
         if order == 1:
             return Evaluation(value, gradient)
+        Z = self.basis.with_constant(Z)
         curvature = rows.weight * terms.curvature
         powers = jnp.minimum(Z**4, jnp.finfo(Z.dtype).max ** 0.8)
         reach = matmul((curvature != 0).astype(Z.dtype), powers)
@@ -71,15 +73,15 @@ class Objective(NamedTuple):
 
     def complete(self, point: Array, total: Evaluation) -> Evaluation:
         """Return the whole objective, given the total over all rows."""
-        _, scale, mix, free = self.basis
+        xp, (_, scale, mix, free) = namespace(self, point, total), self.basis
         slope = self.l2 * self.basis.centred(point) * scale
         gradient = total.gradient + (slope if mix is None else matmul(slope, mix))
         value = total.value + self.penalty(point)
         if total.curvature is None:
-            return Evaluation(value, jnp.where(free, gradient, 0))
+            return Evaluation(value, xp.where(free, gradient, 0))
         bend = self.l2 * scale * scale
-        curvature = total.curvature + (jnp.diag(bend) if mix is None else matmul(mix.T * bend, mix))
+        curvature = total.curvature + (xp.diag(bend) if mix is None else matmul(mix.T * bend, mix))
         # Coordinates held at 0 get no slope and a curvature of their own, so no step moves them.
-        held = jnp.diag(jnp.where(free, 0, 1 + jnp.abs(value)))
-        curvature = jnp.where(free & free[:, None], curvature, held)
-        return Evaluation(value, jnp.where(free, gradient, 0), curvature, total.reach)
+        held = xp.diag(xp.where(free, 0, 1 + xp.abs(value)))
+        curvature = xp.where(free & free[:, None], curvature, held)
+        return Evaluation(value, xp.where(free, gradient, 0), curvature, total.reach)

@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.scipy.linalg import cho_solve
 
-from jaxlogreg._precision import Array
+from jaxlogreg._arrays import Array, cholesky, cholesky_solve, namespace, while_loop
 
 
 class Curvature(NamedTuple):
@@ -25,11 +22,11 @@ class Curvature(NamedTuple):
 
     def solve(self, vector: Array) -> Array:
         """Return H^-1 vector."""
-        return cho_solve((self.lower, True), vector / self.unit) / self.unit
+        return cholesky_solve(self.lower, vector / self.unit) / self.unit
 
     def movement(self, step: Array) -> Array:
         """Return a bound on how far `step` moves the logit of any row that has curvature."""
-        return jnp.sum(self.bounds * jnp.abs(step))
+        return (self.bounds * abs(step)).sum()
 
 
 def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
@@ -41,23 +38,24 @@ def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
         size: The size of the terms in the gradient. A curvature below their rounding error
             says nothing, however it compares with the rest of the diagonal.
     """
-    unit = jnp.sqrt(jnp.abs(jnp.diag(hessian)) + size)
+    xp = namespace(hessian)
+    unit = xp.sqrt(xp.abs(xp.diag(hessian)) + size)
     scaled = hessian / unit / unit[:, None]
 
     def failed(attempt: tuple[Array, Array]) -> Array:
         lower, damping = attempt
-        return ~jnp.isfinite(lower[-1, -1]) & (damping < 1e6)
+        return ~xp.isfinite(lower[-1, -1]) & (damping < 1e6)
 
     def retry(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
         damping = 10 * attempt[1]
         damped = scaled + damping * np.eye(len(unit), dtype=unit.dtype)
-        return lax.linalg.cholesky(damped, symmetrize_input=False), damping
+        return cholesky(damped), damping
 
-    least = jnp.finfo(unit.dtype).eps / unit.dtype.type(5)
-    lower, damping = lax.while_loop(failed, retry, (scaled * jnp.nan, least))
+    least = xp.finfo(unit.dtype).eps / unit.dtype.type(5)
+    lower, damping = while_loop(failed, retry, (scaled * xp.nan, least))
 
     # One step of inverse iteration estimates the least eigenvalue. No pattern in data is
     # orthogonal to this probe.
     probe = np.cos(np.arange(1, len(unit) + 1) ** 2).astype(unit.dtype)
-    smallest = 1 / jnp.abs(cho_solve((lower, True), probe)).max()
-    return Curvature(lower, unit, smallest > 50 * damping, jnp.sqrt(jnp.sqrt(reach)))
+    smallest = 1 / xp.abs(cholesky_solve(lower, probe)).max()
+    return Curvature(lower, unit, smallest > 50 * damping, xp.sqrt(xp.sqrt(reach)))

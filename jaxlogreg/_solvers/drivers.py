@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlogreg._arrays import QUICK_COMPILE, Array
 from jaxlogreg._objective.objective import Evaluation, Objective
-from jaxlogreg._precision import Array
 from jaxlogreg._solvers.state import RUNNING, Solver, State
 
-# A compiled loop ignores Ctrl-C, so it comes back after this many steps, or sooner if they are long.
+# A compiled loop ignores Ctrl-C, so it comes back after this many steps, sooner if they are long.
 SLICE = 128
+_REPORTED = "point", "value", "n_iter", "status"
+
+Report = Callable[[State], None]
 
 
 class Run(NamedTuple):
@@ -23,13 +26,11 @@ class Run(NamedTuple):
     history: Array
 
 
-@jax.jit
 def advance(solver: Solver, objective: Objective, state: State, total: Evaluation) -> State:
     """Return the next state, given the sum over rows at `state.trial`."""
     return solver.update(state, objective.complete(state.trial, total))
 
 
-@jax.jit
 def compiled_loop(
     solver: Solver, objective: Objective, source: Any, state: State, limit: Array
 ) -> Run:
@@ -45,31 +46,38 @@ def compiled_loop(
     return lax.while_loop(lambda run: _goes_on(run.state, limit), step, Run(state, empty))
 
 
+_slice = jax.jit(compiled_loop, compiler_options=QUICK_COMPILE)
+
+
 def python_loop(
-    solver: Solver,
-    objective: Objective,
-    source: Any,
-    start: Array,
-    limit: int,
-    report: Callable[[State], None],
+    solver: Solver, objective: Objective, source: Any, start: Array, limit: int, report: Report
 ) -> Run:
-    """Run until step `limit`, through `compiled_loop` if the source can be traced."""
+    """Run until step `limit`. The passes over the rows are compiled, and nothing else."""
     state, history = solver.init(start), []
-    traceable = source.traceable()
+    while _goes_on(state, limit):
+        total = source.total(objective, state.trial, solver.order)
+        state = advance(solver, objective, state, total)
+        if state.n_iter == len(history):
+            history.append(state.value)
+        report(state)
+    return Run(state, np.array(history))
+
+
+def sliced_loop(
+    solver: Solver, objective: Objective, source: Any, start: Array, limit: int, report: Report
+) -> Run:
+    """Run `compiled_loop` until step `limit`, a slice at a time. It suits many short steps."""
+    state, history = solver.init(start), []
+    work = jax.tree.leaves(source)[0].size * len(start) ** (solver.order - 1)
+    steps = min(10**8 // (work + 1) + 1, SLICE - 1)
     while _goes_on(state, limit):
         before = int(state.n_iter)
-        if traceable is None:
-            total = source.total(objective, state.trial, solver.order)
-            state = jax.device_get(advance(solver, objective, state, total))
-            values = [state.value]
-        else:
-            steps = np.clip(2e8 // (source.size * len(start) ** (solver.order - 1) + 1), 1, SLICE)
-            stop = np.int32(min(limit, before + steps))
-            state, values = jax.device_get(compiled_loop(solver, objective, traceable, state, stop))
-        history.extend(values[: state.n_iter - before])
+        state, values = _slice(solver, objective, source, state, min(limit, before + 1 + steps))
+        state = state._replace(**{name: np.asarray(getattr(state, name)) for name in _REPORTED})
+        history.extend(np.asarray(values)[: state.n_iter - before])
         report(state)
     return Run(state, np.array(history))
 
 
 def _goes_on(state: State, limit: Array) -> Array:
-    return (state.status == RUNNING) & (state.n_iter < limit)
+    return (state.status == RUNNING.value) & (state.n_iter < limit)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, select
 from jaxlogreg._objective.objective import Evaluation
-from jaxlogreg._precision import Array, has_tracer, matmul
-from jaxlogreg._solvers.state import RUNNING, State, select
+from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
 
@@ -75,13 +75,14 @@ class Goal(NamedTuple):
 
     def judge(self, state: State, evaluation: Evaluation, trial: Array, memory: Any) -> State:
         """Return the state after a step that is taken whether or not it helps."""
-        gap = jnp.sum(matmul(self.metric, evaluation.gradient) ** 2) / 2
+        xp = namespace(evaluation)
+        gap = xp.sum(matmul(self.metric, evaluation.gradient) ** 2) / 2
         reached = (gap <= self.gap) & (evaluation.value <= self.ceiling)
         moved = state.accept(
-            evaluation, trial, jnp.where(reached, Status.CONVERGED, RUNNING), memory
+            evaluation, trial, xp.where(reached, Status.CONVERGED, RUNNING), memory
         )
-        diverged = state._replace(status=jnp.int32(Status.DIVERGED))
-        return select(jnp.isfinite(evaluation.value), moved, diverged)
+        diverged = state._replace(status=xp.int32(Status.DIVERGED))
+        return select(xp.isfinite(evaluation.value), moved, diverged)
 
 
 class Ascent(NamedTuple):

@@ -2,30 +2,26 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
-
+from jaxlogreg._arrays import Array, matmul, namespace, select, triangular_solve
 from jaxlogreg._objective.objective import Evaluation
-from jaxlogreg._precision import Array, namespace
 from jaxlogreg._solvers import line_search
 from jaxlogreg._solvers.curvature import Curvature
-from jaxlogreg._solvers.newton import allowed_movement
-from jaxlogreg._solvers.state import RUNNING, State, select
+from jaxlogreg._solvers.newton import SAFE_MOVEMENT
+from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
 PAIRS = 12
 
 
 class Pairs(NamedTuple):
-    """The last steps s and changes of gradient g, oldest first, with 1 / (s . g); 0 if unused."""
+    """The last steps and the changes of gradient they made, one a row, oldest first."""
 
-    s: Array
-    g: Array
-    rho: Array
+    steps: Array
+    changes: Array
 
 
 class LBFGS(NamedTuple):
-    """The two-loop recursion (Nocedal and Wright, Numerical Optimization, algorithm 7.4).
+    """L-BFGS, with its two loops written as two triangular solves.
 
     It stops when its estimate of the relative objective gap is below `tol`, and Newton's test
     passes with the preconditioner as the Hessian. The caller must check that it still is one.
@@ -40,38 +36,35 @@ class LBFGS(NamedTuple):
 
     def init(self, point: Array) -> State:
         zeros = namespace(point).zeros((PAIRS, len(point)), point.dtype)
-        return State.at(point, Pairs(zeros, zeros, zeros[:, 0]))
+        return State.at(point, Pairs(zeros, zeros))
 
     def update(self, state: State, evaluation: Evaluation) -> State:
-        s, g = state.trial - state.point, evaluation.gradient - state.gradient
-        newest = Pairs(s, g, 1 / jnp.sum(s * g))
+        return line_search.settle(state, evaluation, lambda: self._onward(state, evaluation))
+
+    def _onward(self, state: State, evaluation: Evaluation) -> State:
+        xp = namespace(state, evaluation)
+        step, change = state.trial - state.point, evaluation.gradient - state.gradient
         shifted = Pairs(
-            *(
-                jnp.concatenate([old[1:], new[None]])
-                for old, new in zip(state.memory, newest, strict=True)
-            )
+            xp.concatenate([state.memory.steps[1:], step[None]]),
+            xp.concatenate([state.memory.changes[1:], change[None]]),
         )
-        pairs = select((newest.rho > 0) & jnp.isfinite(newest.rho), shifted, state.memory)
+        pairs = select(xp.sum(step * change) > 0, shifted, state.memory)
         step = -self._solve(pairs, evaluation.gradient)
-        gap = -jnp.sum(evaluation.gradient * step) / 2
+        gap = -xp.sum(evaluation.gradient * step) / 2
         movement = self.preconditioner.movement(self.preconditioner.solve(evaluation.gradient))
-        close = (gap <= self.tol * jnp.abs(evaluation.value)) & (
-            movement <= allowed_movement(self.tol)
-        )
-        status = jnp.where(close, Status.CONVERGED, RUNNING)
-        accepted = state.accept(evaluation, line_search.capped(state.trial, step), status, pairs)
-        return line_search.settle(state, evaluation, accepted)
+        close = (movement < SAFE_MOVEMENT) & (movement**4 <= self.tol)
+        close &= gap <= self.tol * abs(evaluation.value)
+        status = select(close, Status.CONVERGED, RUNNING)
+        return line_search.propose(state, evaluation, step, status, pairs)
 
     def _solve(self, pairs: Pairs, gradient: Array) -> Array:
-        def remove(vector: Array, pair: Pairs) -> tuple[Array, Array]:
-            alpha = pair.rho * jnp.sum(pair.s * vector)
-            return vector - alpha * pair.g, alpha
-
-        def restore(vector: Array, item: tuple[Pairs, Array]) -> tuple[Array, None]:
-            pair, alpha = item
-            return vector + (alpha - pair.rho * jnp.sum(pair.g * vector)) * pair.s, None
-
-        vector, alphas = lax.scan(remove, gradient, pairs, reverse=True)
-        ratio = pairs.rho[-1] * jnp.sum(pairs.g[-1] * self.preconditioner.solve(pairs.g[-1]))
-        vector = self.preconditioner.solve(vector) / jnp.where(ratio > 0, ratio, 1)
-        return lax.scan(restore, vector, (pairs, alphas))[0]
+        xp, (S, Y) = namespace(pairs, gradient), pairs
+        products = matmul(S, Y.T)
+        diagonal = xp.diag(products)
+        R = xp.triu(products, 1) + xp.diag(xp.where(diagonal > 0, diagonal, 1))
+        alpha = triangular_solve(R, matmul(S, gradient))
+        # The newest pair rescales the preconditioner.
+        newest = xp.sum(Y[-1] * self.preconditioner.solve(Y[-1]))
+        inner = self.preconditioner.solve(gradient - matmul(alpha, Y))
+        inner = inner * xp.where(newest > 0, diagonal[-1] / newest, 1)
+        return inner + matmul(triangular_solve(R, diagonal * alpha - matmul(Y, inner), True), S)

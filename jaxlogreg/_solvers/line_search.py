@@ -1,43 +1,47 @@
 """Backtracking, written as a change of state so that it needs no loop of its own."""
 
-import jax.numpy as jnp
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
+
+from jaxlogreg._arrays import Array, cond, namespace, select
 from jaxlogreg._objective.objective import Evaluation
-from jaxlogreg._precision import Array
-from jaxlogreg._solvers.state import State, select
+from jaxlogreg._solvers.state import State
 from jaxlogreg._status import Status
 
 MOST_REJECTIONS = 60  # Each at least halves the step, which is by then below rounding.
 
 
-def capped(point: Array, step: Array) -> Array:
-    """Return the trial point. Where the loss is nearly linear, an uncapped step is astronomical."""
-    room = 8 + 2 * jnp.abs(point).max()
-    return point + step * jnp.minimum(1, room / jnp.abs(step).max())
-
-
-def settle(state: State, evaluation: Evaluation, accepted: State) -> State:
-    """Return `accepted` if the trial lowered the objective, and otherwise a shorter trial."""
-    step = state.trial - state.point
-    slope, slope_after = jnp.sum(state.gradient * step), jnp.sum(evaluation.gradient * step)
-    rise = evaluation.value - state.value
+def settle(state: State, evaluation: Evaluation, onward: Callable[[], State]) -> State:
+    """Return the state `onward()` if the trial lowered the objective, or else a shorter trial."""
+    xp, step = namespace(evaluation.value), state.trial - state.point
+    slope, slope_after = xp.vdot(state.gradient, step), xp.vdot(evaluation.gradient, step)
+    rise, starting = evaluation.value - state.value, state.n_iter < 0
     # Near the optimum the rise is rounding noise, so the slopes judge (Hager and Zhang, 2005).
-    noise = jnp.finfo(step.dtype).eps ** 0.6 * jnp.abs(state.value)
-    good = jnp.where(jnp.abs(rise) > noise, rise <= 1e-4 * slope, slope_after <= -0.8 * slope)
-    finite = jnp.isfinite(evaluation.value + slope_after)
+    noisy = abs(rise) <= float(np.finfo(step.dtype).eps) ** 0.6 * abs(state.value)
+    good = starting | select(noisy, slope_after <= -0.8 * slope, rise <= 1e-4 * slope)
+    finite = xp.isfinite(evaluation.value + slope_after)
 
-    # A converged solver trusts its quadratic model for one last step, which costs no evaluation.
-    last = accepted._replace(
-        point=accepted.trial,
-        value=accepted.value + jnp.sum(accepted.gradient * (accepted.trial - accepted.point)) / 2,
-    )
-    accepted = select(accepted.status == Status.CONVERGED, last, accepted)
+    def shorter() -> State:
+        parabola_minimum = xp.where(finite & (rise > slope), slope / (2 * (slope - rise)), 0)
+        stalled = starting | (state.rejected >= MOST_REJECTIONS)
+        return state._replace(
+            trial=state.point + xp.clip(parabola_minimum, 0.1, 0.5) * step,
+            rejected=state.rejected + 1,
+            status=select(stalled, np.int32(Status.STALLED), state.status),
+        )
 
-    parabola_minimum = jnp.where(finite & (rise > slope), slope / (2 * (slope - rise)), 0)
-    stalled = (state.rejected >= MOST_REJECTIONS) | (state.n_iter < 0)
-    shorter = state._replace(
-        trial=state.point + jnp.clip(parabola_minimum, 0.1, 0.5) * step,
-        rejected=state.rejected + 1,
-        status=jnp.where(stalled, jnp.int32(Status.STALLED), state.status),
-    )
-    return select(finite & (good | (state.n_iter < 0)), accepted, shorter)
+    return cond(finite & good, onward, shorter)
+
+
+def propose(state: State, evaluation: Evaluation, step: Array, status: Array, memory: Any) -> State:
+    """Return the state that accepts the point just evaluated, and tries `step` from it."""
+    # Where the loss is nearly linear, an uncapped step is astronomical.
+    room, length = 8 + 2 * abs(state.trial).max(), abs(step).max()
+    step = step * select(length > room, room / length, 1.0)
+    moved = state.accept(evaluation, state.trial + step, status, memory)
+    # A converged solver trusts its quadratic model for this last step, and saves an evaluation.
+    done, gain = status == Status.CONVERGED.value, (evaluation.gradient * step).sum() / 2
+    point, value = select(done, (moved.trial, moved.value + gain), (moved.point, moved.value))
+    return moved._replace(point=point, value=value)

@@ -2,20 +2,16 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg._arrays import Array, namespace, select
 from jaxlogreg._objective.objective import Evaluation
-from jaxlogreg._precision import Array, namespace
 from jaxlogreg._solvers import line_search
 from jaxlogreg._solvers.curvature import Curvature, factorize
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
-
-def allowed_movement(tol: Array) -> Array:
-    """Return how far the last step may move a logit. It is always well short of 1."""
-    return jnp.minimum(jnp.sqrt(jnp.sqrt(tol)), 0.05)
+SAFE_MOVEMENT = 0.05  # Well short of 1, to leave room for an inexact Hessian.
 
 
 class Memory(NamedTuple):
@@ -52,22 +48,23 @@ class Newton(NamedTuple):
         return State.at(point, Memory(unknown, xp.asarray(np.inf, point.dtype)))
 
     def update(self, state: State, evaluation: Evaluation) -> State:
+        return line_search.settle(state, evaluation, lambda: self._onward(state, evaluation))
+
+    def _onward(self, state: State, evaluation: Evaluation) -> State:
         value, gradient, hessian, reach = evaluation
-        size, eps = jnp.abs(value) + self.floor, jnp.finfo(value.dtype).eps
+        size = abs(value) + self.floor
         curvature = factorize(hessian, reach, size)
         step = -curvature.solve(gradient)
         movement = curvature.movement(step)
 
-        exhausted = -jnp.sum(gradient * step) <= 100 * eps * size
+        exhausted = -(gradient * step).sum() <= 100 * np.finfo(value.dtype).eps * size
         # Steps shrink quadratically until they are nothing but rounding error.
-        at_rounding = exhausted & (movement > state.memory.movement / 2) & (movement < 0.05)
-        close = (movement <= allowed_movement(self.tol)) | at_rounding
-        status = jnp.where(
+        at_rounding = exhausted & (movement > state.memory.movement / 2)
+        close = (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= self.tol))
+        status = select(
             curvature.regular,
-            jnp.where(close, Status.CONVERGED, RUNNING),
+            select(close, Status.CONVERGED, RUNNING),
             # A flat direction with a slope is only a poor start; one without is the end.
-            jnp.where(exhausted, Status.SINGULAR, RUNNING),
+            select(exhausted, Status.SINGULAR, RUNNING),
         )
-        trial = line_search.capped(state.trial, step)
-        accepted = state.accept(evaluation, trial, status, Memory(curvature, movement))
-        return line_search.settle(state, evaluation, accepted)
+        return line_search.propose(state, evaluation, step, status, Memory(curvature, movement))

@@ -1,17 +1,14 @@
 """What every solver is and keeps."""
 
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._objective.objective import Evaluation
-from jaxlogreg._precision import Array, namespace
 from jaxlogreg._status import Status
 
 RUNNING = Status.MAX_ITER  # What the status would be if the driver stopped now.
-Tree = TypeVar("Tree")
 
 
 class State(NamedTuple):
@@ -42,7 +39,11 @@ class State(NamedTuple):
 
     def accept(self, evaluation: Evaluation, trial: Array, status: Array, memory: Any) -> "State":
         """Return the state moved to the point just evaluated."""
-        value, gradient, status = evaluation.value, evaluation.gradient, jnp.int32(status)
+        value, gradient, status = (
+            evaluation.value,
+            evaluation.gradient,
+            namespace(status).int32(status),
+        )
         return State(
             self.trial, value, gradient, trial, self.n_iter + 1, np.int32(0), status, memory
         )
@@ -59,7 +60,3 @@ class Solver(Protocol):
 
     def update(self, state: State, evaluation: Evaluation) -> State:
         """Return the next state, given the evaluation at `state.trial`."""
-
-
-def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

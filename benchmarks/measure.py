@@ -44,4 +44,4 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def show(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1e3:.1f} ms"
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"

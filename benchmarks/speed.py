@@ -91,9 +91,8 @@ def compare(name: str, peers: list[str], path: Path) -> None:
 
 
 def growth() -> None:
-    print(
-        "\ngrowth: tall with 100 columns\n\n| rows | later calls | per million rows |\n|---|---|---|"
-    )
+    print("\ngrowth: tall with 100 columns\n")
+    print("| rows | later calls | per million rows |\n|---|---|---|")
     fit = LIBRARIES["jaxlogreg"]["default"]()
     for n in (100_000, 300_000, 1_000_000, 3_000_000, 10_000_000):
         X, y = problems.tall(n)

@@ -1,6 +1,6 @@
 """Logistic regression on JAX whose derivatives are verified."""
 
-from jaxlogreg import core
+from jaxlogreg import core, testing
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._fitting.model import Model
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
@@ -23,4 +23,5 @@ __all__ = [
     "Status",
     "core",
     "fit",
+    "testing",
 ]

@@ -35,8 +35,8 @@ _MESSAGES = {
         "determine the coefficients. Drop redundant columns, or pass a larger l2."
     ),
     Status.STALLED: (
-        "No step lowers the objective, yet this is not an optimum. Look for extreme values in X, "
-        "the weights, the offset and init."
+        "The steps make no progress, yet this is not an optimum. Look for extreme values in X, "
+        "the weights and the offset."
     ),
     Status.DIVERGED: "The objective became NaN or infinite. Lower the learning rate.",
 }

@@ -24,7 +24,7 @@ def block_rows(n_columns: int) -> int:
 
 def segment_rows(n_columns: int) -> int:
     """Return the rows in a segment. Its fixed size lets one program serve any row count."""
-    return min(128 * block_rows(n_columns), 2**15)
+    return min(64 * block_rows(n_columns), 2**15)
 
 
 @jax.tree_util.register_dataclass

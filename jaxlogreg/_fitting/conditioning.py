@@ -107,7 +107,7 @@ class Frame(NamedTuple):
 
 def triangle(blocks: Iterable[np.ndarray], n_columns: int) -> np.ndarray:
     """Return a square R with R'R equal to the sum of the blocks' A'A, without squaring them."""
-    R = np.zeros((n_columns, n_columns))
+    R: Array = np.zeros((n_columns, n_columns))
     for block in blocks:
         R = np.linalg.qr(np.concatenate([R, block]), mode="r")
     return R

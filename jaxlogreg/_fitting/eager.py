@@ -24,23 +24,21 @@ def solve(problem: Problem) -> tuple[Solution, str]:
 
 def _built_in(search: Search) -> tuple[Solution, str]:
     limit = search.problem.max_iter
-    if limit is not None:
-        search.minimise(limit)
-        if search.run.state.status == Status.MAX_ITER:
-            solution = Solution.of(search.objective, search.run)
-            if _can_separate(search):
-                search.exact_newton(limit + MOST_STEPS)
-                _require_overlap(search)
-            return solution, Status.MAX_ITER.message
-    else:
-        search.minimise(MOST_STEPS)
-    _finish(search, limit or 2 * MOST_STEPS)
+    search.minimise(MOST_STEPS if limit is None else limit)
+    if limit is None or search.status != Status.MAX_ITER:
+        _finish(search, limit or 2 * MOST_STEPS)
     solution = Solution.of(search.objective, search.run)
-    if search.converged or (limit is not None and solution.status == Status.MAX_ITER):
-        return solution, "" if search.converged else Status.MAX_ITER.message
-    raise ConvergenceError(
-        f"The fit stopped after {solution.n_iter} steps. {Status(solution.status).message}"
-    )
+    if search.converged:
+        return solution, ""
+    if limit is not None and search.status == Status.MAX_ITER:
+        if _can_separate(search):  # An iterate on its way to infinity is no answer.
+            search.exact_newton(limit + MOST_STEPS)
+            _require_overlap(search)
+        return solution, Status.MAX_ITER.message
+    if search.problem.init is not None:  # A wild start may be all that is wrong.
+        return _built_in(Search(search.problem._replace(init=None), search.report))
+    cause = Status.SINGULAR if search.status == Status.SINGULAR else Status.STALLED
+    raise ConvergenceError(f"The fit stopped after {solution.n_iter} steps. {cause.message}")
 
 
 def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
@@ -68,7 +66,7 @@ def _finish(search: Search, limit: int) -> None:
     """Rule out separation, then give a stubborn fit better coordinates."""
     _require_overlap(search)
     for _ in range(3):
-        if not search.converged and search.history:
+        if not search.converged and np.isfinite(search.run.state.value):
             search.recondition()
             search.exact_newton(limit)
 

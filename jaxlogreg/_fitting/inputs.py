@@ -112,7 +112,7 @@ def penalty(name: str, strength: Any, names: Sequence[str]) -> Array:
             "or one per column; the intercept is never penalised."
         )
     if not has_tracer(strength) and not (good := (strength >= 0) & (strength < np.inf)).all():
-        where = f" for column {names[np.argmin(good)]!r}" if strength.ndim else ""
+        where = f" for column {names[int(np.argmin(good))]!r}" if strength.ndim else ""
         raise ValueError(
             f"{name} is {strength.flat[np.argmin(good)]}{where}. Pass a finite number, 0 or more."
         )

@@ -39,8 +39,12 @@ class Search:
         self.history: list[float] = []
 
     @property
+    def status(self) -> Status:
+        return Status(self.run.state.status)
+
+    @property
     def converged(self) -> bool:
-        return bool(self.history) and self.run.state.status == Status.CONVERGED
+        return self.status == Status.CONVERGED
 
     def minimise(self, limit: int) -> None:
         """Take up to `limit` steps with the built-in solver that the problem names."""

@@ -94,7 +94,7 @@ def _support(space: np.ndarray, movable: np.ndarray, shift: np.ndarray) -> np.nd
     """Return which of the caller's columns take part in a space of centred directions."""
     directions = np.zeros((len(movable), space.shape[1]))
     directions[movable] = space * (np.linalg.norm(space, axis=1, keepdims=True) > 1e-8)
-    involved = directions.any(axis=1)
+    involved = np.count_nonzero(directions, axis=1) > 0
     size = np.abs(directions[0]) + np.abs(shift) @ np.abs(directions)
     involved[0] = np.linalg.norm(directions[0] - shift @ directions) > 1e-8 * np.linalg.norm(size)
     return involved

@@ -36,7 +36,7 @@ def survey(problem: Problem, source: Host) -> Survey:
         coarse = fine = source
     else:
         everything = Sample(rows, importance(rows, _distances(problem, source)))
-        sample = everything.draw(int(np.clip(n // 16, coarse_size, 16 * coarse_size)))
+        sample = everything.draw(int(np.clip(n // 20, coarse_size, 16 * coarse_size)))
         coarse, fine = Host(sample.draw(coarse_size).rows), Host(sample.rows)
 
     seen = _as_float64(coarse.rows)

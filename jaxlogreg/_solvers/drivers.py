@@ -53,7 +53,8 @@ def python_loop(
     solver: Solver, objective: Objective, source: Any, start: Array, limit: int, report: Report
 ) -> Run:
     """Run until step `limit`. The passes over the rows are compiled, and nothing else."""
-    state, history = solver.init(start), []
+    state = solver.init(start)
+    history: list[float] = []
     while _goes_on(state, limit):
         total = source.total(objective, state.trial, solver.order)
         state = advance(solver, objective, state, total)
@@ -67,7 +68,8 @@ def sliced_loop(
     solver: Solver, objective: Objective, source: Any, start: Array, limit: int, report: Report
 ) -> Run:
     """Run `compiled_loop` until step `limit`, a slice at a time. It suits many short steps."""
-    state, history = solver.init(start), []
+    state = solver.init(start)
+    history: list[float] = []
     work = jax.tree.leaves(source)[0].size * len(start) ** (solver.order - 1)
     steps = min(10**8 // (work + 1) + 1, SLICE - 1)
     while _goes_on(state, limit):

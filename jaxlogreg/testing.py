@@ -1,0 +1,62 @@
+"""Hypothesis strategies for tests of logistic regression. They need `hypothesis` installed."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["Example", "examples", "labels", "reals"]
+
+
+class Example(NamedTuple):
+    """The arguments of `core.nll`, as float64 NumPy arrays."""
+
+    coef: np.ndarray
+    X: np.ndarray
+    y: np.ndarray
+    sample_weight: np.ndarray
+    offset: np.ndarray
+
+
+def reals(shape: int | tuple[int, ...], bound: float) -> "SearchStrategy[np.ndarray]":
+    """Return a strategy for arrays with entries in [-bound, bound], zeros often among them."""
+    return _arrays(shape, -bound, bound)
+
+
+def labels(n: int, *, soft: bool = False) -> "SearchStrategy[np.ndarray]":
+    """Return a strategy for n outcomes: 0 or 1, and with `soft` also proportions."""
+    hard = _arrays(n, 0, 1).map(np.round)
+    return hard | _arrays(n, 0, 1) if soft else hard
+
+
+def examples(
+    n: int = 8, d: int = 3, *, bound: float = 30, soft: bool = True
+) -> "SearchStrategy[Example]":
+    """Return a strategy for weighted problems, with logits from exactly 0 to far in the tails.
+
+    The shape is fixed, because JAX compiles anew for each one.
+
+    Args:
+        n: Rows.
+        d: Columns, with entries up to 10 in size.
+        bound: The largest size of a coefficient.
+        soft: Whether y may hold proportions.
+    """
+    from hypothesis.strategies import builds, just
+
+    coef = (
+        just(0.0).map(lambda zero: np.full(d, zero)) | reals(d, min(bound, 0.3)) | reals(d, bound)
+    )
+    return builds(
+        Example, coef, reals((n, d), 10), labels(n, soft=soft), _arrays(n, 0, 5), reals(n, 3)
+    )
+
+
+def _arrays(shape: int | tuple[int, ...], low: float, high: float) -> "SearchStrategy[np.ndarray]":
+    from hypothesis.extra.numpy import arrays
+    from hypothesis.strategies import floats
+
+    # XLA flushes subnormal numbers to zero, and NumPy does not.
+    return arrays(np.float64, shape, elements=floats(low, high, allow_subnormal=False))

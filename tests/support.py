@@ -1,0 +1,88 @@
+"""Data that several test modules use, and a reference that shares no code with the package."""
+
+import mpmath
+import numpy as np
+from scipy.special import expit
+
+X8 = np.arange(1.0, 9.0).reshape(-1, 1)
+Y8 = np.array([0, 0, 1, 0, 1, 0, 1, 1])
+QUASI_X = np.array([[0.0], [0], [0], [0], [1], [1], [1]])
+QUASI_Y = np.array([0, 1, 0, 1, 1, 1, 1])
+
+
+def sample(n=120, d=3, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d))
+    return X, rng.binomial(1, expit(X @ np.resize([1.0, -0.7, 0.4], d) * (3 / d) ** 0.5 + 0.3))
+
+
+def estimates(model):
+    return np.r_[model.intercept, model.coef]
+
+
+def distance_to_optimum(theta, X, y, sample_weight=None, offset=None, l2=0.0):
+    """Return the Newton step from theta in 60 digits, in units of max(|estimate|, its error)."""
+    n, d = X.shape
+    w = np.ones(n) if sample_weight is None else sample_weight
+    offset = np.zeros(n) if offset is None else offset
+    exact = np.vectorize(lambda value: mpmath.mpf(float(value)), otypes=[object])
+    with mpmath.workdps(60):
+        A, theta = exact(np.c_[np.ones(n), X][w > 0]), exact(theta)
+        y, offset, w = (exact(values[w > 0]) for values in (y, offset, w))
+        logits, l2 = np.clip(A @ theta + offset, -5000, 5000), exact(np.r_[0, l2 * np.ones(d)])
+        p, q = (np.array([mpmath.sigmoid(sign * z) for z in logits]) for sign in (1, -1))
+        gradient = A.T @ (w * ((1 - y) * p - y * q)) + l2 * theta
+        hessian = mpmath.matrix(((A.T * (w * p * q)) @ A + np.diag(l2)).tolist())
+        unit = mpmath.diag([hessian[j, j] ** -0.5 for j in range(d + 1)])
+        covariance = unit * (unit * hessian * unit) ** -1 * unit
+        step = covariance * mpmath.matrix(gradient.tolist())
+        sizes = [max(abs(theta[j]), covariance[j, j] ** 0.5) for j in range(d + 1)]
+        return float(max(abs(step[j]) / sizes[j] for j in range(d + 1)))
+
+
+def hard_case(name):
+    """Return the arguments of a fit whose optimum is finite but hard to reach."""
+    (X, y), rng, options = sample(), np.random.default_rng(1), {}
+    match name:
+        case "scales":
+            X *= [1e-9, 1, 1e9]
+        case "timestamp":
+            X[:, 0] = 1.7e9 + 1e5 * X[:, 0]
+        case "year cubic":
+            X = (2000 + np.round(8 * X[:, :1])) ** [1, 2, 3]
+        case "collinear":
+            X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
+        case "agreeing outlier":
+            X[0, 0], y[0] = 1e18, 1
+        case "agreeing outlier in two columns":
+            X[0, :2], y[0] = (1e9, -1e9), 1
+        case "disagreeing outlier":
+            X[0, 0], y[0] = 1e7, 0
+        case "large offset":
+            options["offset"] = 800 + rng.normal(size=len(y))
+        case "offset that a column cancels":
+            options["offset"] = 800 * X[:, 0]
+        case "wide weights":
+            options["sample_weight"] = 10 ** rng.uniform(-8, 8, len(y))
+        case "tiny weights":
+            options["sample_weight"] = np.full(len(y), 1e-14)
+        case "junk of weight zero":
+            options["sample_weight"] = (np.arange(len(y)) % 3 == 0) * 1.0
+            X[options["sample_weight"] == 0] = 1e300, -9999, 1e12
+        case "barely overlapping":
+            y = (X[:, 0] > 0) * 1
+            X[:6] = np.c_[[1e-4, -1e-4] * 3, X[:3, 1:].repeat(2, axis=0)]
+            y[:6] = [0, 1] * 3
+        case "separated but penalised":
+            X, y, options["l2"] = X * 1e6, (X[:, 0] > 0) * 1, 1.0
+        case "proportions":
+            y, options["sample_weight"] = rng.integers(0, 6, len(y)) / 5, np.full(len(y), 5.0)
+    return X, y, options
+
+
+HARD_CASES = [
+    "scales", "timestamp", "year cubic", "collinear", "agreeing outlier",
+    "agreeing outlier in two columns", "disagreeing outlier", "large offset",
+    "offset that a column cancels", "wide weights", "tiny weights", "junk of weight zero",
+    "barely overlapping", "separated but penalised", "proportions",
+]  # fmt: skip

@@ -1,0 +1,174 @@
+"""The mathematics of docs/derivation.md, as properties."""
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from jax.nn import sigmoid
+from support import X8, Y8
+
+from jaxlogreg import core
+from jaxlogreg.testing import Example, examples, reals
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def of_example(function):
+    return jax.jit(
+        lambda e: function(e.coef, e.X, e.y, sample_weight=e.sample_weight, offset=e.offset)
+    )
+
+
+nll, gradient, hessian = map(of_example, (core.nll, core.gradient, core.hessian))
+auto_gradient, auto_hessian = of_example(jax.grad(core.nll)), of_example(jax.hessian(core.nll))
+
+
+def assert_near(got, want, e, power=1):
+    # Terms can cancel, so rounding scales with their sizes, not with their sum.
+    size = e.sample_weight @ (1 + np.abs(e.X).max(axis=1)) ** power
+    np.testing.assert_allclose(got, want, rtol=1e-13, atol=1e-14 * size + 1e-300)
+
+
+@given(examples())
+def test_hand_gradient_equals_autodiff(e):
+    assert_near(gradient(e), auto_gradient(e), e)
+
+
+@given(examples())
+def test_hand_hessian_equals_autodiff(e):
+    assert_near(hessian(e), auto_hessian(e), e, power=2)
+
+
+def test_the_loss_has_no_custom_derivative():
+    assert "custom_" not in str(jax.make_jaxpr(core.nll)(jnp.ones(1), X8, Y8))
+
+
+@given(reals(8, 30))
+def test_sigmoid_slope_is_sigmoid_times_its_complement(z):
+    slope = jax.vmap(jax.grad(lambda z: 1 / (1 + jnp.exp(-z))))(z)
+    yhat, complement = (core.probability(np.array([sign]), z[:, None]) for sign in (1.0, -1.0))
+    np.testing.assert_allclose(yhat + complement, 1, rtol=1e-15)
+    np.testing.assert_allclose(slope, yhat * complement, rtol=1e-14)
+
+
+@given(examples(bound=0.2))
+def test_nll_is_minus_the_log_of_the_likelihood(e):
+    yhat = np.asarray(core.probability(e.coef, e.X, offset=e.offset))
+    likelihood = np.prod((yhat**e.y * (1 - yhat) ** (1 - e.y)) ** e.sample_weight)
+    # 1 - yhat above loses 4 digits at logit 9, and the weights add up to 40.
+    np.testing.assert_allclose(np.exp(-nll(e)), likelihood, rtol=1e-10)
+
+
+@given(examples(), reals(3, 30), st.floats(0, 1))
+def test_nll_is_convex(e, other, t):
+    between = nll(e._replace(coef=t * e.coef + (1 - t) * other))
+    chord = t * nll(e) + (1 - t) * nll(e._replace(coef=other))
+    assert between <= chord + 1e-12 * (1 + chord)
+    assert np.linalg.eigvalsh(hessian(e))[0] >= -1e-14 * np.trace(hessian(e)) - 1e-300
+
+
+@given(examples(soft=False))
+def test_flipping_the_labels_flips_the_signs(e):
+    flipped = e._replace(coef=-e.coef, y=1 - e.y, offset=-e.offset)
+    assert_near(nll(flipped), nll(e), e)
+    assert_near(gradient(flipped), -gradient(e), e)
+
+
+@given(examples(), st.permutations([0, 0, 1, 1, 2, 3, 4, 5]))
+def test_a_whole_weight_equals_repeated_rows(e, counts):
+    X, y, offset = (np.repeat(values, counts, axis=0) for values in (e.X, e.y, e.offset))
+    repeated = Example(e.coef, X, y, np.ones(len(y)), offset)
+    weighted = e._replace(sample_weight=np.array(counts, float))
+    for function in (nll, gradient, hessian):
+        assert_near(function(weighted), function(repeated), weighted, power=2)
+
+
+@given(examples())
+def test_the_gradient_has_the_form_of_least_squares(e):
+    # Least squares, towards targets that leave it the same residuals.
+    targets = e.X @ e.coef - (core.probability(e.coef, e.X, offset=e.offset) - e.y)
+    slope = jax.grad(lambda coef: e.sample_weight @ (e.X @ coef - targets) ** 2 / 2)(e.coef)
+    assert_near(gradient(e), slope, e, power=4)  # Subtracting the targets cancels large logits.
+
+
+def test_one_linear_solve_does_not_reach_the_optimum():
+    X, zero = np.c_[np.ones(8), X8], np.zeros(2)
+    step = -np.linalg.solve(core.hessian(zero, X, Y8), core.gradient(zero, X, Y8))
+    assert np.abs(core.gradient(step, X, Y8)).max() > 0.1
+
+
+def test_separable_data_have_no_finite_optimum():
+    losses = [core.nll(np.array([2.0**k]), X8 - 4.5, X8[:, 0] > 4.5) for k in range(10)]
+    assert np.all(np.diff(losses) < 0)
+    assert 0 < losses[-1] < 1e-100
+
+
+def test_the_gradient_at_zero():
+    X, zero = np.c_[np.ones(8), X8], np.zeros(2)
+    assert (
+        core.gradient(zero, X, Y8).tolist() == jax.grad(core.nll)(zero, X, Y8).tolist() == [0, -5]
+    )
+
+
+def residual(e, logits=None):
+    return sigmoid(e.X @ e.coef + e.offset if logits is None else logits) - e.y
+
+
+def max_abs_loss(coef, e):
+    z = e.X @ coef + e.offset
+    return e.sample_weight @ (jnp.maximum(z, 0) - z * e.y + jnp.log1p(jnp.exp(-jnp.abs(z))))
+
+
+GRADIENT_MISTAKES = {
+    "sign": lambda e: -gradient(e),
+    "mean": lambda e: gradient(e) / len(e.y),
+    "no weights": lambda e: residual(e) @ e.X,
+    "no offset": lambda e: (e.sample_weight * residual(e, e.X @ e.coef)) @ e.X,
+    "rounded labels": lambda e: gradient(e._replace(y=np.round(e.y))),
+    "last row dropped": lambda e: (e.sample_weight * residual(e))[:-1] @ e.X[:-1],
+    "one part in 1e9": lambda e: gradient(e) * (1 + 1e-9),
+    "autodiff at a kink": lambda e: jax.grad(max_abs_loss)(e.coef, e),
+}
+HESSIAN_MISTAKES = {
+    "diagonal only": lambda e: np.diag(np.diag(hessian(e))),
+    "weights squared": lambda e: hessian(e._replace(sample_weight=e.sample_weight**2)),
+}
+
+
+@pytest.mark.parametrize("mistake", [*GRADIENT_MISTAKES, *HESSIAN_MISTAKES])
+def test_planted_mistakes_fail_the_properties(mistake):
+    @settings(phases=[Phase.generate], report_multiple_bugs=False)
+    @given(examples())
+    def holds(e):
+        if mistake in GRADIENT_MISTAKES:
+            assert_near(GRADIENT_MISTAKES[mistake](e), auto_gradient(e), e)
+        else:
+            assert_near(HESSIAN_MISTAKES[mistake](e), auto_hessian(e), e, power=2)
+
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        holds()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "logit"), [(np.float32, 20), (np.float32, 80), (np.float64, 700)]
+)
+@pytest.mark.parametrize("y", [0, 1])
+def test_the_tails_keep_their_digits(dtype, logit, y):
+    sign, small = 2 * y - 1, float(mpmath.sigmoid(-logit))
+    with jax.enable_x64(False):
+        args = np.array([sign * logit], dtype), np.ones((1, 1), dtype), np.array([y], dtype)
+        got = [core.nll(*args), -sign * core.gradient(*args)[0], core.hessian(*args)[0, 0]]
+        assert {value.dtype for value in got} == {np.dtype(dtype)}
+        want = [float(mpmath.log1p(mpmath.exp(-logit))), small, small * (1 - small)]
+        np.testing.assert_allclose(got, want, rtol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("y", "message"), [(Y8[:, None], r"y has shape \(8, 1\)"), (2 * Y8 - 1, r"outside \[0, 1\]")]
+)
+def test_bad_outcomes_are_refused(y, message):
+    with pytest.raises(ValueError, match=message):
+        core.gradient(np.zeros(1), X8, y)

@@ -1,6 +1,8 @@
 """Logistic regression on JAX whose derivatives are verified."""
 
 from jaxlogreg import core, testing
+from jaxlogreg._checking.check import check_gradient
+from jaxlogreg._checking.report import Report
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._fitting.model import Model
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
@@ -19,8 +21,10 @@ __all__ = [
     "GradientAscent",
     "Model",
     "Optax",
+    "Report",
     "SeparationError",
     "Status",
+    "check_gradient",
     "core",
     "fit",
     "testing",

@@ -1,13 +1,29 @@
-"""Hypothesis strategies for tests of logistic regression. They need `hypothesis` installed."""
+"""For your own tests: an assertion on gradients, and strategies, which need `hypothesis`."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from jaxlogreg._checking.check import check_gradient
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-__all__ = ["Example", "examples", "labels", "reals"]
+__all__ = ["Example", "assert_gradient", "examples", "labels", "reals"]
+
+
+def assert_gradient(
+    loss: Callable[..., Any],
+    gradient: Callable[..., Any],
+    *,
+    at: Any = None,
+    hessian: Callable[..., Any] | None = None,
+) -> None:
+    """Raise `AssertionError` with the report, unless `check_gradient` says "right"."""
+    __tracebackhide__ = True
+    if not (report := check_gradient(loss, gradient, at=at, hessian=hessian)):
+        raise AssertionError(report.text)
 
 
 class Example(NamedTuple):

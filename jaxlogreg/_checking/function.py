@@ -1,0 +1,144 @@
+"""The caller's code, seen as a function of one flat float64 vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg._arrays import QUICK_COMPILE, Array, namespace
+from jaxlogreg._checking.probes import Probe
+
+BATCH = 64  # Points go to compiled code this many at a time, so that it has one shape.
+
+
+class ShapeError(ValueError):
+    """The caller's function returned the wrong shape or structure."""
+
+
+class Layout:
+    """How a pytree of parameters maps to a vector."""
+
+    def __init__(self, parameters: Any) -> None:
+        pairs, structure = jax.tree.flatten_with_path(parameters)
+        self.structure: Any = structure
+        self.is_vector = jax.tree_util.treedef_is_leaf(structure) and np.ndim(parameters) == 1
+        self.shapes = [np.shape(leaf) for _, leaf in pairs]
+        self.paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+        self.ends = np.cumsum([0, *(int(np.prod(shape)) for shape in self.shapes)]).tolist()
+        self.size: int = self.ends[-1]
+
+    def unflatten(self, theta: Array) -> Any:
+        if self.is_vector:
+            return theta
+        spans = zip(self.ends, self.ends[1:], self.shapes, strict=False)
+        return self.structure.unflatten([theta[a:b].reshape(shape) for a, b, shape in spans])
+
+    def name(self, index: int) -> str:
+        leaf = int(np.searchsorted(self.ends, index, side="right")) - 1
+        place = np.unravel_index(index - self.ends[leaf], self.shapes[leaf])
+        return f"theta{self.paths[leaf]}{list(map(int, place)) or ''}"
+
+    def flatten(self, value: Any, order: int, lead: tuple[int, ...] = ()) -> Array:
+        """Return a derivative of the given order with one axis per order, after the axes `lead`."""
+        xp = namespace(value)
+        if order == 0:
+            value = xp.asarray(value, np.float64)
+            # A lone number may lack its axes, and a loss may have spare ones.
+            lone = value.size == 1 == np.prod(lead) and (value.ndim == 0 or not lead)
+            if value.shape != lead and not lone:
+                raise ShapeError(f"it returned shape {value.shape} where {lead} belongs")
+            return value.reshape(lead)
+        if order == 2 and getattr(value, "shape", None) == (self.size, self.size):
+            return xp.asarray(value, np.float64)
+        try:
+            parts = self.structure.flatten_up_to(value)
+        except ValueError:
+            found = jax.tree.structure(value)
+            raise ShapeError(f"it returned {found} where {self.structure} belongs") from None
+        rest = (self.size,) * (order - 1)
+        blocks = [
+            self.flatten(part, order - 1, lead + shape).reshape(*lead, -1, *rest)
+            for part, shape in zip(parts, self.shapes, strict=True)
+        ]
+        return xp.concatenate(blocks, axis=len(lead))
+
+
+class Function:
+    """A loss (order 0), a gradient (order 1) or a Hessian (order 2).
+
+    Args:
+        fixed: The other arguments, if they never change. They may then be of any type.
+    """
+
+    def __init__(
+        self, code: Callable[..., Any], order: int, layout: Layout, fixed: tuple[Any, ...] | None
+    ) -> None:
+        self.code, self.order, self.layout, self.fixed = code, order, layout, fixed
+        self.n_outputs = layout.size if order else 1
+        self._values, self._slopes = _Compiled(self._traced), _Compiled(jax.jacrev(self._traced))
+
+    def __call__(self, theta: np.ndarray, rest: tuple[Any, ...]) -> np.ndarray:
+        """Call the code as it stands, on copies that it is free to overwrite."""
+        arguments = self.layout.unflatten(theta), *rest
+        try:
+            value = self.code(*_with_arrays(arguments, np.array))
+        except (AttributeError, TypeError):  # It may need JAX arrays, for `.at` say.
+            value = self.code(*_with_arrays(arguments, jnp.array))
+        if self.order == 0 and isinstance(value, float):  # A short cut, taken 50,000 times.
+            return np.array([value])
+        return np.atleast_1d(self.layout.flatten(value, self.order))
+
+    def values(self, points: np.ndarray, probe: Probe) -> np.ndarray:
+        """Return the values at many points, shape (points, outputs); NaN where the code raises."""
+        values = self._values(points, self._varying(probe))
+        return (
+            np.array([self._or_nan(point, probe) for point in points]) if values is None else values
+        )
+
+    def autodiff(self, points: np.ndarray, probe: Probe) -> np.ndarray | None:
+        """Return JAX's derivative, shape (points, outputs, parameters), if it can be had."""
+        return self._slopes(points, self._varying(probe))
+
+    def _varying(self, probe: Probe) -> tuple[Any, ...]:
+        return probe.rest if self.fixed is None else ()
+
+    def _traced(self, theta: Array, rest: tuple[Any, ...]) -> Array:
+        value = self.code(self.layout.unflatten(theta), *(self.fixed or rest))
+        return jnp.atleast_1d(self.layout.flatten(value, self.order))
+
+    def _or_nan(self, theta: np.ndarray, probe: Probe) -> np.ndarray:
+        try:
+            return self(theta, probe.rest)
+        except Exception:
+            return np.full(self.n_outputs, np.nan)
+
+
+class _Compiled:
+    """Maps a function over points under jit, or returns None if it cannot be traced."""
+
+    def __init__(self, function: Callable[[Array, Any], Array]) -> None:
+        def mapped(points: Array, rest: Any) -> Array:
+            return jax.lax.map(lambda point: function(point, rest), points)
+
+        self._mapped: Any = jax.jit(mapped, compiler_options=QUICK_COMPILE)
+
+    def __call__(self, points: np.ndarray, rest: Any) -> np.ndarray | None:
+        if self._mapped is None:
+            return None
+        batches = np.resize(points, (-(-len(points) // BATCH), BATCH, points.shape[1]))
+        try:
+            return np.concatenate([self._mapped(batch, rest) for batch in batches])[: len(points)]
+        except Exception:
+            self._mapped = None
+            return None
+
+
+def _with_arrays(arguments: tuple[Any, ...], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
+    def converted(argument: Any) -> Any:
+        if type(argument) is np.ndarray:
+            return convert(argument)
+        return jax.tree.map(lambda a: convert(a) if type(a) is np.ndarray else a, argument)
+
+    return tuple(map(converted, arguments))

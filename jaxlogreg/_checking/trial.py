@@ -1,0 +1,157 @@
+"""Hear the witnesses at every probe, and keep what they establish."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogreg._checking.function import Function
+from jaxlogreg._checking.probes import Family, Probe
+from jaxlogreg._checking.witnesses import AUTODIFF_TOLERANCE, Testimony
+
+SHORT_LADDER = 2.0 ** np.arange(-14, 8)
+LONG_LADDER = 2.0 ** np.arange(-40, 44)
+MOST_DIRECTIONS = 64
+MOST_FINDINGS = 3  # For one shape: enough to show a pattern.
+# How finely the differences must confirm each coordinate, alone and with autodiff agreeing.
+ENOUGH_ALONE, ENOUGH_WITH_AUTODIFF = 1e-5, 1e-4
+
+
+class Finding(NamedTuple):
+    """A probe at which the claim is wrong. The arrays have shape (outputs, directions)."""
+
+    testimony: Testimony
+    differs: np.ndarray
+    truth: np.ndarray
+    error: np.ndarray
+
+
+class Failure(NamedTuple):
+    """An exception from the caller's code, or a value that is not finite if `error` is None."""
+
+    probe: Probe
+    error: Exception | None
+
+
+class Trial:
+    """The examination of `derivative` against `function`, for one shape of the arguments."""
+
+    def __init__(self, function: Function, derivative: Function, families: list[Family]) -> None:
+        self.function, self.derivative, self.families = function, derivative, families
+        self.findings: list[Finding] = []
+        self.heard: list[Testimony] = []
+        self.function_failures: list[Failure] = []
+        self.derivative_failures: list[Failure] = []
+        self._typical: dict[int, Any] = {}
+        self._directions: np.ndarray | None = None
+
+    def hear(self, ordinary: bool) -> None:
+        """Examine the ordinary probes, or, after those, the others."""
+        for index, family in enumerate(self.families):
+            if self.findings or self.derivative_failures:
+                return
+            heard = [
+                t for probe in family if probe.ordinary == ordinary and (t := self._hear(probe))
+            ]
+            if ordinary and heard:
+                self._typical[index] = _typical(heard)
+            for testimony in heard:
+                testimony.typical = self._typical.get(index, testimony.typical)
+                if len(self.findings) < MOST_FINDINGS and (differs := testimony.refuted()).any():
+                    self.findings.append(self._narrowed(_by_differences(testimony, differs)))
+            self.heard += heard
+
+    def autodiff_findings(self) -> list[Finding]:
+        """Return what autodiff establishes where the differences are too coarse to say."""
+        findings = []
+        for t in self.heard:
+            if (t.error > 1e-7 * t.size).any() and (differs := t.autodiff_disputes()).any():
+                assert t.autodiff is not None
+                findings.append(Finding(t, differs, *t.autodiff))
+        return findings
+
+    def autodiff_is_refuted(self) -> bool:
+        """Return whether autodiff is smooth and yet wrong, as it is behind a `stop_gradient`."""
+        for t in self.heard:
+            if t.probe.ordinary and t.autodiff is not None:
+                slope, noise = t.autodiff
+                wrong = t.disputes(slope, AUTODIFF_TOLERANCE) & ~t.disputes(t.claimed)
+                if (wrong & (noise < np.abs(slope - t.slope))).any():
+                    return True
+        return False
+
+    def resolution(self) -> float:
+        """Return the relative error to which the least certain coordinate has been confirmed."""
+        ordinary = [t for t in self.heard if t.probe.ordinary]
+        if not ordinary:
+            return np.inf
+        finest = np.fmin.reduce([t.error / t.size for t in ordinary], initial=np.inf)
+        # A parameter that the function ignores has no size to compare with.
+        ignored = np.all(
+            [(t.claimed == 0) & ~(np.abs(t.slope) > t.error) for t in ordinary], axis=0
+        )
+        return np.inf if ignored.all() else float(finest[~ignored].max())
+
+    def is_confirmed(self) -> bool:
+        if self.resolution() > ENOUGH_ALONE:  # The function may have units of its own.
+            for testimony in self.heard[:4]:
+                testimony.measure(LONG_LADDER)
+                if (differs := testimony.refuted()).any():
+                    self.findings.append(_by_differences(testimony, differs))
+        if self.resolution() <= ENOUGH_ALONE:
+            return True
+        return self.resolution() <= ENOUGH_WITH_AUTODIFF and self.heard[0].autodiff is not None
+
+    def _hear(self, probe: Probe) -> Testimony | None:
+        try:
+            if not np.isfinite(self.function(probe.theta, probe.rest)).all():
+                self.function_failures.append(Failure(probe, None))
+                return None
+        except Exception as error:
+            self.function_failures.append(Failure(probe, error))
+            return None
+        try:
+            claim = np.atleast_2d(self.derivative(probe.theta, probe.rest))
+        except Exception as error:
+            self.derivative_failures.append(Failure(probe, error))
+            return None
+        if self._directions is None:
+            self._directions = _directions(np.arange(len(probe.theta)), claim)
+        return self._testimony(probe, claim, self._directions)
+
+    def _testimony(self, probe: Probe, claim: np.ndarray, directions: np.ndarray) -> Testimony:
+        steps = SHORT_LADDER if self.function.fixed is None else LONG_LADDER
+        return Testimony(self.function, probe, claim, directions, steps)
+
+    def _narrowed(self, finding: Finding) -> Finding:
+        """Return the finding in terms of single coordinates, if a group of them was at fault."""
+        t = finding.testimony
+        group = np.flatnonzero(t.directions[np.argmax(finding.differs.any(axis=0))])
+        if len(group) > 1:
+            closer = self._testimony(t.probe, t.claim, _directions(group, t.claim))
+            if (differs := closer.refuted()).any():
+                return self._narrowed(_by_differences(closer, differs))
+        return finding
+
+
+def _by_differences(testimony: Testimony, differs: np.ndarray) -> Finding:
+    return Finding(testimony, differs, testimony.slope, testimony.error)
+
+
+def _typical(heard: list[Testimony]) -> np.ndarray:
+    sizes = np.array([t.size for t in heard])
+    return np.ma.median(np.ma.masked_equal(sizes, 0), axis=0).filled(0)
+
+
+def _directions(coordinates: np.ndarray, claim: np.ndarray) -> np.ndarray:
+    """Return one direction per coordinate or, if they are many, per group of coordinates."""
+    count = min(len(coordinates), MOST_DIRECTIONS)
+    weights = np.ones(len(coordinates))
+    if count < len(coordinates):
+        # Weighted so that a steep coordinate cannot hide a shallow one in its group.
+        size = np.nan_to_num(np.abs(claim[:, coordinates]).max(axis=0), posinf=0)
+        middle = np.median(size[size > 0]) if size.any() else 1
+        weights = np.clip(middle / np.where(size > 0, size, middle), 1e-6, 1e6)
+        weights *= np.random.default_rng(0).uniform(0.5, 1, len(size))
+    directions = np.zeros((count, claim.shape[1]))
+    directions[np.arange(len(coordinates)) * count // len(coordinates), coordinates] = weights
+    return directions

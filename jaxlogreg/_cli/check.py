@@ -1,0 +1,42 @@
+"""`jaxlogreg check`: load functions from the caller's files, and print the checker's report."""
+
+import argparse
+import functools
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxlogreg._checking.check import check_gradient
+from jaxlogreg._precision import float64
+
+EXIT_CODES = {"right": 0, "wrong": 1, "inconclusive": 3}  # 2 is for a mistake in the command.
+
+
+def run(options: argparse.Namespace) -> int:
+    run_file = functools.cache(_run_file)
+
+    def load(reference: str) -> Callable[..., Any]:
+        path, _, name = reference.rpartition(":")
+        if not path:
+            raise ValueError(f"{reference!r} does not name a function. Write it as FILE.py:NAME.")
+        functions = {key: value for key, value in run_file(path).items() if callable(value)}
+        if name not in functions:
+            raise ValueError(f"{path} has no function {name!r}. It has: {', '.join(functions)}.")
+        return functions[name]
+
+    with float64():  # So that arrays made at the top of a file are float64 too.
+        loss, gradient = load(options.loss), load(options.gradient)
+        hessian = options.hessian and load(options.hessian)
+    report = check_gradient(loss, gradient, hessian=hessian)
+    print(report)
+    return EXIT_CODES[report.verdict]
+
+
+def _run_file(path: str) -> dict[str, Any]:
+    sys.path.insert(0, str(Path(path).resolve().parent))  # As `python FILE.py` would.
+    try:
+        return runpy.run_path(path, run_name=Path(path).stem)
+    except Exception as error:
+        raise ValueError(f"Could not load {path}: {type(error).__name__}: {error}") from error

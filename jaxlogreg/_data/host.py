@@ -1,6 +1,9 @@
 """Rows in host memory, evaluated a segment at a time on every core."""
 
+import collections
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ import numpy as np
 from jaxlogreg._arrays import QUICK_COMPILE, Array
 from jaxlogreg._data import segment
 from jaxlogreg._data.segment import Segment
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
 from jaxlogreg._precision import float64
 
 _total = jax.jit(Segment.total, static_argnames="order", compiler_options=QUICK_COMPILE)
@@ -37,13 +40,12 @@ class Host:
         return (self._chunk(first) for first in self._firsts)
 
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
-        parts = self._map(lambda part: _total(part, objective, point, order))
-        return functools.reduce(lambda a, b: jax.tree.map(np.add, a, b), parts)
+        return self._fold(lambda part: _total(part, objective, point, order), add)
 
     def distances(self, centre: Array, scale: Array) -> np.ndarray:
         """Return each row's squared distance from `centre`, in units of 1 / `scale`."""
-        parts = self._map(lambda part: _distances(part, centre, scale))
-        return np.concatenate(list(parts))[: len(self.rows.y)]
+        parts = self._fold(lambda part: [_distances(part, centre, scale)], operator.add)
+        return np.concatenate(parts)[: len(self.rows.y)]
 
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))
@@ -53,19 +55,31 @@ class Host:
             return segment.copied(self._chunk(first))
         return self._segments[first // self._size]
 
-    def _map(self, function: Callable[[Segment], Any]) -> Iterator[Any]:
-        """Yield results in row order, so that sums do not depend on the threads' timing."""
+    def _fold(self, function: Callable[[Segment], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine the segments' results in row order, whatever the timing of the threads."""
 
-        def work(first: int) -> Any:
+        def work(firsts: range) -> Any:
             with float64():
-                return jax.tree.map(np.asarray, function(self._segment(first)))
+                return functools.reduce(combine, ahead(function(self._segment(i)) for i in firsts))
 
-        if len(self._firsts) == 1:
-            yield work(0)
-            return
         # XLA runs a loop over small blocks on one core, so the threads are ours.
-        with ThreadPoolExecutor(_cores()) as pool:
-            yield from pool.map(work, self._firsts)
+        count = len(self._firsts)
+        threads = min(_cores(), count)
+        shares = [
+            self._firsts[k * count // threads : (k + 1) * count // threads] for k in range(threads)
+        ]
+        if threads == 1:
+            return work(shares[0])
+        with ThreadPoolExecutor(threads) as pool:
+            return functools.reduce(combine, pool.map(work, shares))
+
+
+def ahead(results: Iterator[Any]) -> Iterator[Any]:
+    """Yield JAX results as NumPy arrays, with the next ones already started so no core waits."""
+    started = collections.deque(itertools.islice(results, 2))
+    while started:
+        started.extend(itertools.islice(results, 1))
+        yield jax.tree.map(np.asarray, started.popleft())
 
 
 def _cores() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
 
 ALIGNMENT = 64  # JAX shares a host buffer that starts on such a byte, and copies any other.
 LARGEST_BLOCK = 1024
@@ -61,9 +61,7 @@ class Segment:
             return objective.over(rows._replace(X=objective.basis.columns(rows.X)), point, order)
 
         zero = jax.tree.map(jnp.zeros_like, _like(point, order))
-        return lax.fori_loop(
-            0, -(-self.count // size), lambda i, acc: jax.tree.map(jnp.add, acc, part(i)), zero
-        )
+        return lax.fori_loop(0, -(-self.count // size), lambda i, acc: add(acc, part(i)), zero)
 
     def distances(self, centre: Array, scale: Array) -> Array:
         """Return each row's squared distance from `centre`, in units of 1 / `scale`."""

@@ -1,7 +1,9 @@
 """The objective at a point: a sum over rows, plus the penalty."""
 
+import operator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxlogreg._arrays import Array, matmul, namespace
@@ -36,6 +38,10 @@ class Evaluation(NamedTuple):
     gradient: Array
     curvature: Array | None = None
     reach: Array | None = None
+
+
+def add(a: Evaluation, b: Evaluation) -> Evaluation:
+    return jax.tree.map(operator.add, a, b)
 
 
 class Objective(NamedTuple):

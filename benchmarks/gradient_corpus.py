@@ -90,6 +90,15 @@ RIGHT: dict[str, tuple[Code, Code]] = {
     "exponential": (exponential, chained(lambda z, y: (1 - 2 * y) * np.exp((1 - 2 * y) * z))),
     "a constant added and removed": (cancelling, textbook),
     "a bad custom_jvp in the loss": (bad_rule, textbook),
+    "absolute error": (summed(lambda z, y: abs(z - y)), chained(lambda z, y: np.sign(z - y))),
+    "clipped, and so is the gradient": (
+        clipped,
+        chained(lambda z, y: (expit(z) - y) * (expit(-abs(z)) > 1e-15)),
+    ),
+    "centred, so constant for one row": (
+        lambda t, X, y: in_numpy(t, X - X.mean(0), y),
+        lambda t, X, y: textbook(t, X - X.mean(0), y),
+    ),
     "overwrites its input": (in_numpy, overwrites_its_input),
 }
 

@@ -14,6 +14,11 @@ class Status(IntEnum):
     SINGULAR = 3
     STALLED = 4
     DIVERGED = 5
+    NEEDS_X64 = 6
+    NOT_FINITE = 7
+    BAD_LABEL = 8
+    BAD_WEIGHT = 9
+    BAD_PENALTY = 10
 
     @property
     def message(self) -> str:
@@ -32,13 +37,22 @@ _MESSAGES = {
     ),
     Status.SINGULAR: (
         "The objective is flat in some direction, to within rounding, so the data do not "
-        "determine the coefficients. Drop redundant columns, or pass a larger l2."
+        "determine the coefficients. Drop redundant columns, pass a larger l2, or, under a "
+        "transform, turn 64-bit mode on."
     ),
     Status.STALLED: (
         "The steps make no progress, yet this is not an optimum. Look for extreme values in X, "
         "the weights and the offset."
     ),
     Status.DIVERGED: "The objective became NaN or infinite. Lower the learning rate.",
+    Status.NEEDS_X64: (
+        "float32 cannot hold these data well enough to determine the coefficients. Turn 64-bit "
+        "mode on, with jax.config.update('jax_enable_x64', True), or centre the columns first."
+    ),
+    Status.NOT_FINITE: "An input has a NaN or an infinity. An ordinary call says where.",
+    Status.BAD_LABEL: "Under a transform, y must lie between 0 and 1. Recode it.",
+    Status.BAD_WEIGHT: "A weight is negative, or all are 0. Weights must be 0 or more.",
+    Status.BAD_PENALTY: "A penalty is negative. It must be 0 or more.",
 }
 
 

@@ -1,8 +1,14 @@
 """Settings for every test."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import settings
+
+# Nearly all of the suite's time is compilation, and these flags halve it.
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{OLD_EMITTERS}")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -86,3 +86,20 @@ HARD_CASES = [
     "offset that a column cancels", "wide weights", "tiny weights", "junk of weight zero",
     "barely overlapping", "separated but penalised", "proportions",
 ]  # fmt: skip
+
+
+def separated(name):
+    """Return X, y and the columns whose estimates are infinite."""
+    X, y = sample()
+    match name:
+        case "complete":
+            return X, X[:, 0] > 0, ("intercept", "x0", "x1", "x2")
+        case "rare level":
+            X[:, 2], y[:2] = np.arange(120) < 2, 0
+            return X, y, ("x2",)
+        case "reference level":
+            X[:, 2], y[:5] = np.arange(120) >= 5, 0
+            return X, y, ("intercept", "x2")
+        case "combination":
+            X[:, :2] = np.round(X[:, :2]) * 0.1 + 7.3
+            return X, np.where(X[:, 0] == X[:, 1], y, X[:, 0] > X[:, 1]), ("x0", "x1")

@@ -15,6 +15,7 @@ from support import (
     estimates,
     hard_case,
     sample,
+    separated,
 )
 
 import jaxlogreg as jlr
@@ -111,26 +112,20 @@ def test_a_difference_of_timestamps_is_aliased():
         assert jlr.fit(np.c_[start, start + 100 * X[:, 1], X[:, 1]], y).aliased == ("x2",)
 
 
-def test_penalised_copies_share_the_effect():
-    model = jlr.fit(np.c_[X8, X8], Y8, l2=1e-3)
-    assert not model.aliased
-    assert model.coef[0] == pytest.approx(model.coef[1], rel=1e-9)
+@pytest.mark.parametrize(("n", "unit"), [(120, 1), (120, 1e4), (120, 1e12), (30_000, 3e7)])
+def test_penalised_copies_share_the_effect_in_any_units(n, unit):
+    X, y = sample(n)
+    copied = (X[:, 0] + 50) * unit
+    model = jlr.fit(np.c_[copied, X[:, 1], copied], y, l2=1)
+    single = jlr.fit(np.c_[copied, X[:, 1]], y, l2=[0.5, 1])
+    np.testing.assert_allclose(model.coef, single.coef[[0, 1, 0]] / [2, 1, 2], rtol=1e-7)
 
 
-def separated(name):
-    X, y = sample()
-    match name:
-        case "complete":
-            return X, X[:, 0] > 0, ("intercept", "x0", "x1", "x2")
-        case "rare level":
-            X[:, 2], y[:2] = np.arange(120) < 2, 0
-            return X, y, ("x2",)
-        case "reference level":
-            X[:, 2], y[:5] = np.arange(120) >= 5, 0
-            return X, y, ("intercept", "x2")
-        case "combination":
-            X[:, :2] = np.round(X[:, :2]) * 0.1 + 7.3
-            return X, np.where(X[:, 0] == X[:, 1], y, X[:, 0] > X[:, 1]), ("x0", "x1")
+def test_an_offset_that_all_but_decides_every_row():
+    offset = 80.0 * (2 * Y8 - 1)
+    np.testing.assert_allclose(
+        jlr.fit(X8, Y8, offset=offset).coef, jlr.fit(X8, Y8, offset=offset / 2).coef
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"solver": "lbfgs"}, {"max_iter": 3}, {"tol": 1e-2}])

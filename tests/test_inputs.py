@@ -30,6 +30,7 @@ def changed(values, row, value, dtype=float):
         ({"y": changed(Y8, 5, np.nan)}, "NaN.*row 5"),
         ({"y": changed(Y8, 5, 1.5)}, "1.5 in row 5"),
         ({"y": changed(np.where(Y8, "yes", "no"), 6, None, object)}, "None in row 6"),
+        ({"y": ["a", "a", np.nan, "a"] * 2}, "nan in row 2"),
         ({"sample_weight": Y8}, "only one class among the rows of positive weight"),
         ({"sample_weight": np.zeros(8)}, "0 in every row"),
         ({"sample_weight": changed(np.ones(8), 1, -2)}, r"negative \(-2\) in row 1"),
@@ -74,6 +75,8 @@ def test_frames_are_matched_by_name():
     X, y = sample()
     frame = pd.DataFrame(X, columns=["age", "dose", "mass"])
     model = jlr.fit(frame, y)
+    by_name = jlr.fit(frame, y, l2=pd.Series({"mass": 9, "age": 0, "dose": 1}))
+    np.testing.assert_allclose(by_name.coef, jlr.fit(X, y, l2=[0, 1, 9]).coef)
     assert "dose" in repr(model)
     np.testing.assert_allclose(model.predict_proba(frame.iloc[:, ::-1]), model.predict_proba(X))
     with pytest.raises(ValueError, match="'dose'"):

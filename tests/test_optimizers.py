@@ -52,7 +52,8 @@ def test_weights_may_be_watched_growing_on_separated_data():
 
 def test_divergence_is_reported():
     with pytest.warns(jlr.ConvergenceWarning, match="Lower the learning rate"):
-        assert np.isfinite(jlr.fit(X8, Y8, l2=1, solver=jlr.GradientAscent(50.0)).coef).all()
+        model = jlr.fit(X8, Y8, l2=1, solver=jlr.GradientAscent(50.0))
+    assert 1e100 < model.nll < np.inf
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.sgd(1.0), optax.lbfgs()])

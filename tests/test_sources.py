@@ -19,7 +19,7 @@ from jaxlogreg.testing import examples, labels, reals
 pytestmark = pytest.mark.usefixtures("x64")
 
 MIX = np.triu(np.arange(1.0, 17).reshape(4, 4)) / 10
-BASIS = Basis(np.array([1.0, -2, 0.5]), np.array([0.9, 2, 0.5, 1]), None, np.ones(4, bool))
+BASIS = Basis(np.array([1.0, -2, 0.5]), np.array([0.9, 2, 0.5, 1]), np.ones(4, bool))
 POINT = np.array([0.3, -0.2, 0.1, 0.5])
 
 
@@ -35,7 +35,9 @@ def assert_equals_core(source, basis, rows, point):
             np.testing.assert_allclose(got, want, rtol=1e-13, atol=1e-13 * size + 1e-300)
 
 
-@pytest.mark.parametrize("basis", [BASIS, BASIS._replace(mix=MIX)], ids=["scaled", "mixed"])
+@pytest.mark.parametrize(
+    "basis", [BASIS, BASIS._replace(mix=MIX, row_mix=MIX)], ids=["scaled", "mixed"]
+)
 @given(e=examples())
 def test_every_source_equals_core(basis, e):
     rows, point = Rows(*e[1:]), np.r_[0, e.coef]
@@ -79,7 +81,7 @@ def test_row_terms_equal_autodiff_to_their_last_digits(logits, y):
 
 @given(reals(4, 3), reals(4, 5))
 def test_the_penalty_s_derivatives_equal_autodiff(point, l2):
-    objective = Objective(Binary(), BASIS._replace(mix=MIX), np.abs(l2))
+    objective = Objective(Binary(), BASIS._replace(mix=MIX, row_mix=MIX), np.abs(l2))
     nothing = Rows(np.zeros((1, 3)), *np.zeros((3, 1)))
     got = objective.complete(point, Table(nothing).total(objective, point, 2))
     for hand, auto in ((got.gradient, jax.grad), (got.curvature, jax.hessian)):

@@ -109,7 +109,8 @@ def _judge(trials: list[Trial]) -> Report:
             )
             if not overflow or not any(t.heard for t in trials):
                 return _failed("inconclusive", trial.function, failure)
-    if unconfirmed:
+    resolution = np.fmax.reduce([trial.resolution() for trial in trials if trial.heard])
+    if unconfirmed or np.isnan(resolution):
         return Report(
             "inconclusive",
             f"INCONCLUSIVE: no mistake was found in the {claim}, but the {name} is too noisy or "
@@ -117,7 +118,6 @@ def _judge(trials: list[Trial]) -> Report:
             f"the {name}, and check again.",
         )
     count = sum(len(trial.heard) for trial in trials)
-    resolution = max(trial.resolution() for trial in trials if trial.heard)
     lines = [
         f"RIGHT: the {claim} is the derivative of the {name} at all {count} points where that is "
         f"finite. Differences confirm every coordinate to {max(resolution, 1e-10):.0e} or better.",
@@ -138,6 +138,12 @@ def _wrong(found: list[tuple[Trial, Finding]]) -> Report:
     (trial, smallest), findings = found[0], [finding for _, finding in found]
     function, probe = trial.function, smallest.testimony.probe
     pattern = patterns.describe(findings, found[-1][0].derivative)
+    if patterns.is_slight(findings) and function.closes_over_float32(probe):
+        return Report(
+            "inconclusive",
+            "INCONCLUSIVE: the two agree to float32 precision only, and the loss closes over "
+            "float32 arrays. Pass those as arguments, in at=, so that they can be widened.",
+        )
     names, table = comparison(smallest, function)
     text = (
         f"WRONG: the {NAMES[function.order + 1]} is not the derivative of the "
@@ -152,7 +158,8 @@ def _failed(verdict: Verdict, function: Function, failure: Failure) -> Report:
     error, pattern = failure.error, None
     what = "is NaN or infinite" if error is None else f"raised {type(error).__name__}: {error}"
     if isinstance(error, ShapeError):
-        what, pattern = f"has the wrong shape: {error}", "A transposed or broadcast shape."
+        what = f"has the wrong shape: {error}"
+        pattern = None if "None" in what else "A transposed or broadcast shape."
     lines = [f"{verdict.upper()}: the {NAMES[function.order]} {what}", *filter(None, [pattern])]
     lines += ["", "The input:", "", as_code(function, failure.probe)]
     if verdict == "inconclusive" and function.fixed is None:

@@ -42,6 +42,8 @@ class Layout:
 
     def flatten(self, value: Any, order: int, lead: tuple[int, ...] = ()) -> Array:
         """Return a derivative of the given order with one axis per order, after the axes `lead`."""
+        if value is None:
+            raise ShapeError("it returned None")
         xp = namespace(value)
         if order == 0:
             value = xp.asarray(value, np.float64)
@@ -100,6 +102,13 @@ class Function:
     def autodiff(self, points: np.ndarray, probe: Probe) -> np.ndarray | None:
         """Return JAX's derivative, shape (points, outputs, parameters), if it can be had."""
         return self._slopes(points, self._varying(probe))
+
+    def closes_over_float32(self, probe: Probe) -> bool:
+        try:
+            constants = jax.make_jaxpr(self._traced)(probe.theta, self._varying(probe)).consts
+        except Exception:
+            return False
+        return any(value.dtype == np.float32 and value.ndim for value in constants)
 
     def _varying(self, probe: Probe) -> tuple[Any, ...]:
         return probe.rest if self.fixed is None else ()

@@ -15,10 +15,16 @@ def describe(findings: list[Finding], derivative: Function) -> str | None:
     patterns = [
         *(_conditions(findings) if made_up else ()),
         *_factors(findings),
-        *(_labels(findings, derivative) if made_up else ()),
+        *(_labels(findings, derivative) if made_up and derivative.order == 1 else ()),
         *_coordinates(findings, derivative),
     ]
     return patterns[0] if patterns else None
+
+
+def is_slight(findings: list[Finding]) -> bool:
+    """Return whether every gap is small enough to be float32's rounding."""
+    gaps = [(np.abs(f.testimony.claimed - f.truth) / f.testimony.size)[f.differs] for f in findings]
+    return bool(np.concatenate(gaps).max() < 1e-5)
 
 
 def largest_logit(finding: Finding) -> float:
@@ -81,8 +87,8 @@ def _labels(findings: list[Finding], derivative: Function) -> Iterator[str]:
             return unmoved and not np.allclose(before, after, rtol=1e-12, atol=0)
         return False
 
-    if ignores(1 - y):
-        yield "It does not depend on y."
+    if ignores(1 - y):  # Then it tells nothing about rows: it may just be clipped here.
+        return
     if ignores(np.roll(y, 1)):
         yield (
             "A broadcast shape: it ignores which label belongs to which row, as when (n, 1) minus "
@@ -110,11 +116,7 @@ def _coordinates(findings: list[Finding], derivative: Function) -> Iterator[str]
             for where, f in zip(wrong, several, strict=True)
         ):
             yield "Only one coordinate, the last. Look for a term that treats it apart."
-    gaps = [
-        np.abs(f.testimony.claimed - f.truth)[f.differs] / f.testimony.size[f.differs]
-        for f in findings
-    ]
-    if np.concatenate(gaps).max() < 1e-5:
+    if is_slight(findings):
         yield "Only in the last digits. Look for a float32 cast, an epsilon or a rounded constant."
     if derivative.order == 1 and len(several) > 1:
         per_theta = np.concatenate(

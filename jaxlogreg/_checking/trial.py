@@ -80,16 +80,17 @@ class Trial:
         return False
 
     def resolution(self) -> float:
-        """Return the relative error to which the least certain coordinate has been confirmed."""
+        """Return the relative error to which the least certain coordinate has been confirmed.
+
+        It is NaN if the function is constant for this shape, as with one centred row.
+        """
         ordinary = [t for t in self.heard if t.probe.ordinary]
         if not ordinary:
             return np.inf
         finest = np.fmin.reduce([t.error / t.size for t in ordinary], initial=np.inf)
         # A parameter that the function ignores has no size to compare with.
-        ignored = np.all(
-            [(t.claimed == 0) & ~(np.abs(t.slope) > t.error) for t in ordinary], axis=0
-        )
-        return np.inf if ignored.all() else float(finest[~ignored].max())
+        ignored = np.all([t.is_level() for t in ordinary], axis=0)
+        return np.nan if ignored.all() else float(finest[~ignored].max())
 
     def is_confirmed(self) -> bool:
         if self.resolution() > ENOUGH_ALONE:  # The function may have units of its own.
@@ -97,7 +98,7 @@ class Trial:
                 testimony.measure(LONG_LADDER)
                 if (differs := testimony.refuted()).any():
                     self.findings.append(_by_differences(testimony, differs))
-        if self.resolution() <= ENOUGH_ALONE:
+        if not self.resolution() > ENOUGH_ALONE:
             return True
         return self.resolution() <= ENOUGH_WITH_AUTODIFF and self.heard[0].autodiff is not None
 

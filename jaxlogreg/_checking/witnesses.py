@@ -8,6 +8,7 @@ from jaxlogreg._checking.differences import Ladder, Line, largest_jump, local_no
 from jaxlogreg._checking.function import Function
 from jaxlogreg._checking.probes import Probe
 
+SAFETY = 3  # An error bound from differences is itself an estimate.
 TOLERANCE = 1e-10  # Of the terms' sizes: room for a sum of 1e4 terms to lose two digits more.
 # Far out, special functions switch to series that are good to about 1e-9, log_ndtr among them.
 # A real mistake in the tails keeps growing, and is caught a little further out.
@@ -63,8 +64,12 @@ class Testimony:
     def disputes(self, claimed: np.ndarray, tolerance: float | None = None) -> np.ndarray:
         """Return where the differences rule out these slopes. They rule out NaN wherever finite."""
         tolerance = tolerance or (TOLERANCE if self.probe.ordinary else TAIL_TOLERANCE)
-        agrees = np.abs(claimed - self.slope) <= self.error + tolerance * self.size
+        agrees = np.abs(claimed - self.slope) <= SAFETY * self.error + tolerance * self.size
         return np.isfinite(self.error) & ~agrees
+
+    def is_level(self) -> np.ndarray:
+        """Return where the claim is 0 but for rounding, and the differences see no slope either."""
+        return (np.abs(self.claimed) * self._unit < 1e-14) & ~(np.abs(self.slope) > self.error)
 
     def refuted(self) -> np.ndarray:
         """Return where the claim is still disputed after a closer look at the function's noise."""

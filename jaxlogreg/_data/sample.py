@@ -45,6 +45,6 @@ def importance(rows: Rows, distances: np.ndarray) -> np.ndarray:
     result = np.clip(distances, d / 2, 1000 * d, out=distances)
     result *= rows.weight
     share = np.average(rows.y, weights=rows.weight)
-    if not 0.1 < share < 0.9:
+    if 0 < share < 0.1 or 0.9 < share < 1:
         result *= np.abs(rows.y - share) + min(share, 1 - share)
     return result

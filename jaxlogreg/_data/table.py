@@ -1,5 +1,6 @@
 """Rows held as JAX arrays, already in the solver's coordinates, and evaluated all at once."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ class Table(NamedTuple):
 
     rows: Rows
 
+    @functools.partial(jax.jit, static_argnames="order")
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
         return objective.over(self.rows, point, order)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array, matmul, namespace
+from jaxlogreg._arrays import Array, matmul, namespace, select
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Rows
 
@@ -61,7 +61,7 @@ class Frame(NamedTuple):
         spread = xp.maximum(spread, 1e3 * rounding * xp.abs(centre))
         scale = xp.concatenate([xp.ones(1, spread.dtype), 1 / spread])
         free = np.r_[fit_intercept, np.ones(len(centre), bool)]
-        return cls(Basis(centre, scale, None, free), rows.weight.sum(), rounding)
+        return cls(Basis(centre, scale, free), rows.weight.sum(), rounding)
 
     def weighted(self, rows: Rows) -> Array:
         """Return A such that A'A is the rows' weighted mean of z z', with outliers pulled in."""
@@ -78,7 +78,7 @@ class Frame(NamedTuple):
         only if their Gram matrix would lose half its digits.
         """
         xp = namespace(A, l2)
-        centre, scale, _, free = self.basis
+        centre, scale, free, *_ = self.basis
         gram, ridge = matmul(A.T, A), xp.sqrt(l2 / self.total) * scale
         length = xp.hypot(xp.sqrt(xp.diag(gram)), ridge)
         length = xp.where(length > 0, length, 1)
@@ -86,23 +86,26 @@ class Frame(NamedTuple):
         gram = gram / length / length[:, None]
         # How far rounding of the caller's uncentred values may have moved each column.
         shift = xp.concatenate([xp.zeros(1, centre.dtype), xp.abs(centre)]) * scale
-        noise = self.rounding * (xp.sqrt(xp.diag(gram)) + shift) * (l2 == 0)
+        # A penalty makes any column's coefficient well defined, so then only our arithmetic counts.
+        error = xp.where(l2 == 0, self.rounding, min(self.rounding, rounding(gram.dtype)))
+        noise = (error * (xp.sqrt(xp.diag(gram)) + shift)).astype(gram.dtype)
         gram = gram + xp.diag(ridge**2)
 
         def is_plain(free: Array) -> Array:
             kept = xp.where(free & free[:, None], gram, xp.eye(len(free), dtype=gram.dtype))
-            least = xp.sqrt(xp.finfo(gram.dtype).eps) + xp.sum(xp.where(free, noise, 0) ** 2)
+            least = xp.sqrt(xp.finfo(gram.dtype).eps) + xp.sum(
+                xp.where(free & (l2 == 0), noise, 0) ** 2
+            )
             return xp.linalg.eigvalsh(kept)[0] > least
 
         if xp is np and is_plain(free):
-            return Basis(centre, scale, None, free)
-        R = xp.linalg.qr(xp.concatenate([A / length, xp.diag(ridge)]), mode="r")
-        mix, free = _orthogonalize(R, noise, l2 > 0)
+            return Basis(centre, scale, free)
+        free, *mixes = _mixes(xp.linalg.qr(A / length, mode="r"), ridge, noise)
         if xp is jnp:
-            mix = jnp.where(is_plain(free), jnp.eye(len(free), dtype=mix.dtype), mix)
-            return Basis(centre, scale, mix, free)
-        mix, free = jax.device_get((mix, free))
-        return Basis(centre, scale, None if is_plain(free) else mix, free)
+            identity = jnp.eye(len(free), dtype=gram.dtype)
+            return Basis(centre, scale, free, *select(is_plain(free), [identity] * 2, mixes))
+        free, mixes = jax.device_get((free, mixes))
+        return Basis(centre, scale, free, *([] if is_plain(free) else mixes))
 
 
 def triangle(blocks: Iterable[np.ndarray], n_columns: int) -> np.ndarray:
@@ -114,23 +117,38 @@ def triangle(blocks: Iterable[np.ndarray], n_columns: int) -> np.ndarray:
 
 
 @jax.jit
-def _orthogonalize(R: Array, noise: Array, penalised: Array) -> tuple[Array, Array]:
-    """Return `mix` such that R @ mix has orthonormal columns, and which columns were kept.
+def _mixes(R: Array, ridge: Array, noise: Array) -> tuple[Array, Array, Array]:
+    """Return the `free`, `mix` and `row_mix` of a `Basis`."""
+    identity = jnp.eye(len(ridge), dtype=R.dtype)
+    # First the data alone. Each redundant column becomes the combination that cancels.
+    recipes, lengths = _orthogonalize(R, jnp.where(ridge > 0, 0, ALIASED), noise)
+    cancelling = jnp.where(jnp.abs(recipes) > 100 * jnp.finfo(R.dtype).eps, recipes, 0)
+    first = jnp.where(lengths > 0, identity, cancelling)
+    # Then data and penalty. What neither of them determines is aliased.
+    stacked = jnp.concatenate([R * (lengths > 0), ridge[:, None] * first])
+    least = jnp.where((lengths > 0) | (ridge > 0), 0, jnp.finfo(R.dtype).eps ** 0.7)
+    recipes, final = _orthogonalize(stacked, least * jnp.linalg.norm(stacked, axis=0), 0 * noise)
+    second = jnp.where(final > 0, recipes / final, identity)
+    return final > 0, matmul(first, second), second * (lengths > 0)[:, None]
 
-    Gram-Schmidt from left to right, so that of several aliased columns the later ones go.
+
+def _orthogonalize(R: Array, least: Array, noise: Array) -> tuple[Array, Array]:
+    """Return T such that R @ T has orthogonal columns, and their lengths; 0 for those dropped.
+
+    Gram-Schmidt from left to right, so that of several redundant columns the later ones go. A
+    column goes if what is new in it is under `least`, or could come from the columns' `noise`.
     """
-    identity = jnp.eye(len(R), dtype=R.dtype)
+    identity = jnp.eye(R.shape[1], dtype=R.dtype)
 
-    def add(j: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        Q, T, kept = found  # One row per column kept so far, and zeros for the others.
-        new, recipe = R[:, j], identity[j]
+    def add(j: Array, found: tuple[Array, ...]) -> tuple[Array, ...]:
+        Q, T, lengths = found  # One row for each column so far.
+        new, recipe, inverse = R[:, j], identity[j], jnp.where(lengths > 0, 1 / lengths, 0)
         for _ in range(2):  # Twice is enough to be orthogonal to working precision.
-            overlap = matmul(Q, new)
+            overlap = matmul(Q, new) * inverse * inverse
             new, recipe = new - matmul(overlap, Q), recipe - matmul(overlap, T)
         length = jnp.linalg.norm(new)
-        keep = penalised[j] | (length > ALIASED + jnp.sum(jnp.abs(recipe) * noise))
-        inverse = jnp.where(keep, 1 / length, 0)
-        return Q.at[j].set(new * inverse), T.at[j].set(recipe * inverse), kept.at[j].set(keep)
+        length *= length > least[j] + jnp.sum(jnp.abs(recipe) * noise)
+        return Q.at[j].set(new), T.at[j].set(recipe), lengths.at[j].set(length)
 
-    _, T, kept = lax.fori_loop(0, len(R), add, (0 * identity, 0 * identity, penalised))
-    return jnp.where(kept, T.T, identity), kept
+    _, T, lengths = lax.fori_loop(0, len(identity), add, (0 * R.T, identity, 0 * noise))
+    return T.T, lengths

@@ -8,9 +8,15 @@ from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
 from jaxlogreg._fitting.progress import progress
 from jaxlogreg._fitting.search import Search
 from jaxlogreg._fitting.separation import infinite_columns
+from jaxlogreg._objective.likelihood import Binary
 from jaxlogreg._precision import float64
 from jaxlogreg._solvers.drivers import python_loop, sliced_loop
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
+
+CUSTOM_HINT = (
+    " Your loss may have no finite minimum on these data, as when the classes are separated, or "
+    "may not be finite and twice differentiable at the logits reached."
+)
 
 
 def solve(problem: Problem) -> tuple[Solution, str]:
@@ -38,7 +44,11 @@ def _built_in(search: Search) -> tuple[Solution, str]:
     if search.problem.init is not None:  # A wild start may be all that is wrong.
         return _built_in(Search(search.problem._replace(init=None), search.report))
     cause = Status.SINGULAR if search.status == Status.SINGULAR else Status.STALLED
-    raise ConvergenceError(f"The fit stopped after {solution.n_iter} steps. {cause.message}")
+    built_in = isinstance(search.problem.likelihood, Binary)
+    raise ConvergenceError(
+        f"The fit stopped after {solution.n_iter} steps. {cause.message}"
+        + ("" if built_in else CUSTOM_HINT)
+    )
 
 
 def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
@@ -53,7 +63,9 @@ def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
     plan = optimizers.plan(problem, search.objective, large, optimum, search.curvature())
     loop = sliced_loop if isinstance(plan.source, Table) else python_loop
     run = loop(*plan, search.report)
-    solution = Solution.of(plan.objective, run)
+    # Far from the optimum, the objective less the penalty may have no digits left.
+    nll = np.float64(plan.source.total(plan.objective, run.state.point, 1).value)
+    solution = Solution.of(plan.objective, run)._replace(nll=nll)
     if separation and solution.status == Status.MAX_ITER:
         return solution._replace(status=Status.SEPARATED), separation
     if solution.status == Status.CONVERGED:
@@ -72,7 +84,8 @@ def _finish(search: Search, limit: int) -> None:
 
 
 def _can_separate(search: Search) -> bool:
-    return bool((search.objective.basis.free & (search.objective.l2 == 0))[1:].any())
+    likelihood, basis, l2 = search.objective
+    return isinstance(likelihood, Binary) and bool((basis.free & (l2 == 0))[1:].any())
 
 
 def _require_overlap(search: Search) -> None:

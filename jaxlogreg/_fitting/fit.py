@@ -1,21 +1,21 @@
 """The public `fit`: turn the caller's arguments into a problem, and its solution into a model."""
 
+import contextlib
 import warnings
-from numbers import Integral, Real
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg._arrays import Array
-from jaxlogreg._fitting import eager, inputs, labels
+from jaxlogreg._arrays import Array, has_tracer, namespace
+from jaxlogreg._fitting import eager, inputs, labels, options, traced
 from jaxlogreg._fitting.model import Model, Schema
-from jaxlogreg._fitting.problem import Problem
+from jaxlogreg._fitting.problem import Problem, Solution
+from jaxlogreg._objective.custom import Custom, trace
+from jaxlogreg._objective.likelihood import Binary, Likelihood
 from jaxlogreg._objective.objective import Rows
-from jaxlogreg._precision import is_traced
-from jaxlogreg._solvers.first_order import GradientAscent, Optax
+from jaxlogreg._precision import float64, is_traced
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, Status, listed
-
-MOST_COLUMNS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
 
 
 def fit(
@@ -26,6 +26,8 @@ def fit(
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
+    loss: Callable[[Array, Array], Array] | None = None,
+    inverse_link: Callable[[Array], Array] | None = None,
     solver: Any = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
@@ -35,6 +37,8 @@ def fit(
 
         sum_i w_i NLL(intercept + x_i . coef + offset_i, y_i) + l2 / 2 * |coef|^2.
 
+    Under jit, vmap or grad, nothing is raised for bad values: see the model's `status`.
+
     Args:
         X: One row per observation, shape (n, d), in any units.
         y: Two classes of any labels, or proportions between 0 and 1, shape (n,).
@@ -42,8 +46,10 @@ def fit(
         sample_weight: How many times each row counts, shape (n,).
         offset: A known term added to each logit, shape (n,).
         fit_intercept: Whether to fit an intercept. It is never penalised.
+        loss: Your own loss for one row, `loss(logit, y)`, written in JAX. It gets y unchanged.
+        inverse_link: With `loss`, the function from a logit to a probability.
         solver: "auto", "newton", "lbfgs", a `GradientAscent`, an optax optimizer, or an `Optax`.
-        tol: The relative objective gap to stop at; by default 1e-16.
+        tol: The relative objective gap to stop at; by default 1e-16, or 1e-9 in float32.
         max_iter: Stop after this many steps, with a warning, converged or not.
         init: Where to start: a model, an (intercept, coef) pair, or the coefficients alone.
 
@@ -58,96 +64,87 @@ def fit(
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """
-    if is_traced(X, y, l2, sample_weight, offset, init):
-        raise NotImplementedError("Call fit outside jit, vmap and grad; it compiles its own loop.")
     given_names = inputs.column_names(X)
     X = inputs.matrix(X, given_names)
-    n, d = X.shape
-    _check_size(n, d, fit_intercept)
+    (n, d), y = X.shape, inputs.per_row("y", y, len(X))
+    options.check_size(n, d, fit_intercept)
     names = given_names or inputs.default_names(d)
-    weight = inputs.weights(sample_weight, n)
-    outcome, classes = labels.encode(inputs.per_row("y", y, n), weight)
+    weight = inputs.numbers_per_row("sample_weight", sample_weight, n, 1.0)
+    rows = Rows(X, y, weight, inputs.numbers_per_row("offset", offset, n, 0.0))
+    l2, init = inputs.penalty("l2", l2, names), options.start(init, names)
+    solver = options.solver(solver)
+
+    transformed = is_traced(rows, l2, init, solver, tol, max_iter) or _closes_over_tracer(loss, y)
+    likelihood, outcome, classes = _outcomes(y, loss, inverse_link, transformed)
     problem = Problem(
-        rows=Rows(X, outcome, weight, inputs.finite_per_row("offset", offset, n, 0.0)),
+        rows=rows._replace(y=outcome),
         names=names,
-        l2=np.append(0, inputs.penalty("l2", l2, names) * np.ones(d)),
+        likelihood=likelihood,
+        l2=namespace(l2).append(0, l2 * np.ones(d, np.float32)),
         fit_intercept=bool(fit_intercept),
-        init=_start(init, names),
-        solver=_solver(solver),
-        tol=np.float64(_tolerance(tol)),
-        max_iter=_limit(max_iter),
+        init=init,
+        solver=solver,
+        tol=options.tolerance(tol, transformed),
+        max_iter=options.limit(max_iter),
     )
+    solution = traced.solve(problem) if transformed else _solve_or_raise(problem, classes)
+    intercept, coef, free, status, nll, n_iter, history = solution
+    schema = Schema(
+        names=names,
+        named=bool(given_names),
+        classes=tuple(classes.tolist()),
+        class_dtype=classes.dtype.str,
+        has_offset=offset is not None,
+        custom_loss=loss is not None,
+        inverse_link=inverse_link,
+    )
+    return Model(coef, intercept, status, nll, n_iter, history, ~free[1:], schema)
+
+
+def _closes_over_tracer(loss: Any, y: Array) -> bool:
+    return callable(loss) and y.dtype.kind in "biuf" and has_tracer(trace(loss, y.dtype)[0].consts)
+
+
+def _outcomes(
+    y: Array, loss: Any, inverse_link: Any, transformed: bool
+) -> tuple[Likelihood, Array, np.ndarray]:
+    if loss is None:
+        if inverse_link is not None:
+            raise ValueError("inverse_link is for use with loss=. Pass both, or neither.")
+        outcome, classes = labels.encode_for_transform(y) if transformed else labels.encode(y)
+        return Binary(), outcome, classes
+    if not callable(loss) or not (inverse_link is None or callable(inverse_link)):
+        raise ValueError("Pass functions: loss(logit, y), and inverse_link(logit).")
+    y = inputs.as_numbers("y", y)
+    with contextlib.nullcontext() if transformed else float64():
+        return (
+            Custom.of(loss, y.dtype),
+            y.astype(np.float64 if not has_tracer(y) else y.dtype),
+            labels.classes_if_any(y),
+        )
+
+
+def _solve_or_raise(problem: Problem, classes: np.ndarray) -> Solution:
+    _, y, weight, offset = problem.rows
+    inputs.require_weights(weight)
+    inputs.require_finite("offset", offset)
+    if problem.init is not None and not np.isfinite(np.append(*problem.init)).all():
+        raise ValueError("init has a value that is NaN or infinite. Pass finite numbers, or None.")
+    if isinstance(problem.likelihood, Binary):
+        labels.require_both(y, classes, weight)
+    else:
+        inputs.require_finite("y", y)
+
     solution, shortfall = eager.solve(problem)
-    model = Model(
-        coef=solution.coef,
-        intercept=solution.intercept,
-        status=Status(solution.status),
-        nll=solution.nll,
-        n_iter=int(solution.n_iter),
-        history=solution.history,
-        is_aliased=~solution.free[1:],
-        schema=Schema(
-            names, bool(given_names), tuple(classes.tolist()), classes.dtype.str, offset is not None
-        ),
-    )
-    if model.aliased:
+    if aliased := [problem.names[j] for j in np.flatnonzero(~solution.free[1:])]:
         warnings.warn(
-            f"Aliased columns were given the coefficient 0: {listed(model.aliased)}. To within "
+            f"Aliased columns were given the coefficient 0: {listed(aliased)}. To within "
             "rounding, each is a combination of the intercept and earlier columns. Drop them, "
             "or pass l2= to share the effect.",
             AliasWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     if shortfall:
-        message = f"Not converged after {model.n_iter} steps. {shortfall}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return model
-
-
-def _check_size(n: int, d: int, fit_intercept: Any) -> None:
-    if not isinstance(fit_intercept, bool | np.bool_):
-        raise ValueError(f"fit_intercept is {fit_intercept!r}. Pass True or False.")
-    if n == 0:
-        raise ValueError("X has no rows. A fit needs rows of both classes.")
-    if d == 0 and not fit_intercept:
-        raise ValueError("X has no columns and fit_intercept is False, so there is nothing to fit.")
-    if d > MOST_COLUMNS:
-        raise ValueError(f"X has {d:,} columns, and the limit is {MOST_COLUMNS:,}. Select fewer.")
-
-
-def _solver(solver: Any) -> str | GradientAscent | Optax:
-    if isinstance(solver, GradientAscent | Optax) or solver in ("auto", "newton", "lbfgs"):
-        return solver
-    return Optax(solver)
-
-
-def _tolerance(tol: Any) -> float:
-    if tol is not None and not (isinstance(tol, Real) and 0 <= float(tol) < 1):
-        raise ValueError(f"tol is {tol!r}. Pass a relative gap between 0 and 1, or None.")
-    return 1e-16 if tol is None else float(tol)
-
-
-def _limit(max_iter: Any) -> int | None:
-    if max_iter is not None and not (isinstance(max_iter, Integral) and int(max_iter) >= 0):
-        raise ValueError(f"max_iter is {max_iter!r}. Pass a whole number, 0 or more, or None.")
-    return None if max_iter is None else min(int(max_iter), 2**30)
-
-
-def _start(init: Any, names: tuple[str, ...]) -> tuple[Array, Array] | None:
-    if init is None:
-        return None
-    if isinstance(init, Model):
-        init = init.intercept, init.coef
-    is_pair = isinstance(init, tuple) and len(init) == 2 and np.ndim(init[1]) > 0
-    parts = init if is_pair else (0.0, init)
-    intercept, coef = (inputs.as_numbers("init", inputs.as_array("init", part)) for part in parts)
-    if not is_pair and coef.shape == (len(names) + 1,):
-        intercept, coef = coef[0], coef[1:]
-    if intercept.shape != () or coef.shape != (len(names),):
-        raise ValueError(
-            f"init has coefficients of shape {coef.shape}, but X has {len(names)} columns. Pass a "
-            "model of the same columns, an (intercept, coef) pair, or the coefficients alone."
-        )
-    if not np.isfinite(np.append(intercept, coef)).all():
-        raise ValueError("init has a value that is NaN or infinite. Pass finite numbers, or None.")
-    return intercept, coef
+        message = f"Not converged after {solution.n_iter} steps. {shortfall}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
@@ -27,14 +28,18 @@ def default_names(n_columns: int) -> tuple[str, ...]:
 def as_array(name: str, values: Any) -> Array:
     """Return `values` as a NumPy array, without a copy where possible. Tracers pass through."""
     if has_tracer(values):
-        return values
+        return jnp.asarray(values)
     if np.ma.is_masked(values):
         row = np.argwhere(np.ma.getmaskarray(values))[0][0]
         raise ValueError(f"{name} has a masked value in row {row}. Drop or impute such rows.")
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Pass a dense one: {name}.toarray().")
     try:
-        return np.asarray(values)
+        array = np.asarray(values)
+        # In a list of text, NumPy would turn a NaN into the word "nan".
+        return (
+            np.asarray(values, object) if array.dtype.kind == "U" and array is not values else array
+        )
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
 
@@ -77,21 +82,16 @@ def per_row(name: str, values: Any, n_rows: int) -> Array:
     return values
 
 
-def finite_per_row(name: str, values: Any, n_rows: int, default: float) -> Array:
-    """Return one finite number per row; a missing argument takes no memory."""
+def numbers_per_row(name: str, values: Any, n_rows: int, default: float) -> Array:
+    """Return one float per row; a missing argument takes no memory."""
     if values is None:
         return np.broadcast_to(default, n_rows)
     values = as_numbers(name, per_row(name, values, n_rows))
-    if has_tracer(values):
-        return values
-    require_finite(name, values)
-    return values.astype(np.float64, copy=False)
+    return values if has_tracer(values) else values.astype(np.float64, copy=False)
 
 
-def weights(sample_weight: Any, n_rows: int) -> Array:
-    weight = finite_per_row("sample_weight", sample_weight, n_rows, 1.0)
-    if sample_weight is None or has_tracer(weight):
-        return weight
+def require_weights(weight: np.ndarray) -> None:
+    require_finite("sample_weight", weight)
     if weight.min() < 0:
         row = np.argmax(weight < 0)
         raise ValueError(
@@ -100,11 +100,14 @@ def weights(sample_weight: Any, n_rows: int) -> Array:
         )
     if weight.max() == 0:
         raise ValueError("sample_weight is 0 in every row. Give some rows a positive weight.")
-    return weight
 
 
 def penalty(name: str, strength: Any, names: Sequence[str]) -> Array:
     """Return a penalty as a scalar or as one number per column."""
+    if hasattr(strength, "keys") and any(isinstance(key, str) for key in strength.keys()):  # noqa: SIM118
+        if odd := sorted(set(strength.keys()) ^ set(names), key=str):
+            raise ValueError(f"{name} and X differ in {listed(odd)}. Name each column of X once.")
+        strength = [strength[column] for column in names]
     strength = as_numbers(name, as_array(name, strength))
     if strength.shape not in ((), (len(names),)):
         raise ValueError(

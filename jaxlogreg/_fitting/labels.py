@@ -4,11 +4,12 @@ from numbers import Real
 
 import numpy as np
 
+from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._fitting.inputs import require_finite
 from jaxlogreg._status import listed
 
 
-def encode(y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def encode(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's outcome, and the classes.
 
     Numbers all within [0, 1] are probabilities. Otherwise whole numbers and text are classes,
@@ -24,14 +25,36 @@ def encode(y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     else:
         classes = _classes(y)
         outcome = (y == classes[-1]).astype(np.float64)
+    return outcome, classes
+
+
+def encode_for_transform(y: Array) -> tuple[Array, np.ndarray]:
+    """As `encode`, but numbers that it would refuse pass through, to be given a status."""
+    if not has_tracer(y):
+        try:
+            return encode(y)
+        except ValueError:
+            if y.dtype.kind not in "iuf":
+                raise
+    return y, np.array([0, 1], y.dtype)
+
+
+def classes_if_any(y: Array) -> np.ndarray:
+    """Return the two classes of a y that goes to the caller's loss as it is, or else none."""
+    if has_tracer(y) or (y.min() >= 0 and y.max() <= 1):
+        return np.array([0, 1], y.dtype)
+    ends = np.array([y.min(), y.max()])
+    return ends if np.isin(y, ends).all() else ends[:0]
+
+
+def require_both(outcome: np.ndarray, classes: np.ndarray, weight: np.ndarray) -> None:
     counted = outcome if weight.min() > 0 else outcome[weight > 0]
     if counted.max() == 0 or counted.min() == 1:
         only = classes[-1 if counted.max() else 0].item()
-        among = "" if len(counted) == len(y) else " among the rows of positive weight"
+        among = "" if len(counted) == len(outcome) else " among the rows of positive weight"
         raise ValueError(
             f"y has only one class{among}, {only!r}. A fit needs rows of both classes."
         )
-    return outcome, classes
 
 
 def _classes(y: np.ndarray) -> np.ndarray:

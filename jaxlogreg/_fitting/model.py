@@ -1,5 +1,7 @@
 """A fitted model, and its predictions."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._fitting import inputs
+from jaxlogreg._precision import float64, is_traced, to_jax
 from jaxlogreg._status import Status, listed
 
 
@@ -24,12 +27,14 @@ class Schema:
     classes: tuple[Any, ...]
     class_dtype: str
     has_offset: bool
+    custom_loss: bool = False
+    inverse_link: Callable[[Array], Array] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """The result of `fit`.
+    """The result of `fit`. It is a pytree, and under `vmap` every number gains an axis of lanes.
 
     Attributes:
         coef: One coefficient per column, in the caller's own units.
@@ -55,6 +60,11 @@ class Model:
         return self.status == Status.CONVERGED
 
     @property
+    def message(self) -> Any:
+        """Why the fit stopped and what to do about it; after `vmap`, an array of such texts."""
+        return np.array([status.message for status in Status], object)[np.asarray(self.status)]
+
+    @property
     def classes(self) -> np.ndarray:
         """The labels, sorted. The later of two is the positive class."""
         return np.array(self.schema.classes, self.schema.class_dtype)
@@ -66,20 +76,28 @@ class Model:
     @property
     def aliased(self) -> tuple[str, ...]:
         """The names of the columns that repeat earlier ones, and were given the coefficient 0."""
-        return tuple(self.feature_names[j] for j in np.flatnonzero(self.is_aliased))
+        lanes = tuple(range(np.ndim(self.status)))
+        return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Array:
         """Return the logits, intercept + X @ coef + offset, shape (n,)."""
+        if np.ndim(self.status):
+            raise ValueError(
+                f"This model holds {np.size(self.status)} fits. Predict with all of them by "
+                "jax.vmap(lambda model: model.predict_proba(X))(models)."
+            )
         X = self._matrix(X)
         if offset is None and self.schema.has_offset:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too, or "
                 "np.zeros(len(X)) to predict without one."
             )
-        offset = inputs.finite_per_row("offset", offset, len(X), 0.0)
+        offset = inputs.numbers_per_row("offset", offset, len(X), 0.0)
         coef, intercept = self.coef, self.intercept
-        if has_tracer(X, coef, intercept):
+        if has_tracer(X, coef, intercept, offset):
+            X, coef, intercept, offset = (to_jax(a, float) for a in (X, coef, intercept, offset))
             return matmul(X, coef) + intercept + offset
+        inputs.require_finite("offset", offset)
         with np.errstate(invalid="ignore"):
             logits = X @ np.asarray(coef, np.float64) + np.asarray(intercept)
         if not np.isfinite(logits).all():
@@ -90,30 +108,70 @@ class Model:
         """Return each class's log-probability, shape (n, 2), accurate however small it is."""
         logits = self.decision_function(X, offset=offset)
         xp = namespace(logits)
+        if self.schema.custom_loss:
+            with np.errstate(divide="ignore"):
+                return xp.log(self._linked(logits))
         return -xp.logaddexp(0, xp.stack([logits, -logits], axis=1))
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Return each class's probability, shape (n, 2), in the order of `classes`."""
+        if self.schema.custom_loss:
+            return self._linked(self.decision_function(X, offset=offset))
         log_proba = self.predict_log_proba(X, offset=offset)
         return namespace(log_proba).exp(log_proba)
 
     def predict(self, X: Any, *, offset: Any = None) -> Array:
         """Return the likelier class for each row, shape (n,)."""
         logits = self.decision_function(X, offset=offset)
-        return namespace(logits).asarray(self.classes)[(logits > 0).astype(int)]
+        if not self.schema.classes:
+            raise ValueError("This model's y did not hold classes. Use decision_function.")
+        if not has_tracer(logits) and np.isnan(logits).any():
+            raise ValueError(f"This model has no coefficients. {self.message}")
+        if has_tracer(logits) and self.classes.dtype.kind not in "biuf":
+            raise ValueError("JAX cannot hold text. Under a transform, use predict_proba.")
+        positive = (
+            logits > 0 if self.schema.inverse_link is None else self._linked(logits)[:, 1] > 0.5
+        )
+        return namespace(logits).asarray(self.classes)[positive.astype(int)]
 
     def __repr__(self) -> str:
+        if has_tracer(self) or not isinstance(self.coef, np.ndarray | jax.Array):
+            return f"Model(coef={self.coef!r}, intercept={self.intercept!r}, ...)"
+        if np.ndim(self.status):
+            counts = Counter(map(Status, np.ravel(self.status).tolist())).most_common()
+            lines = [f"  {count} {status}. {status.message}" for status, count in counts]
+            return "\n".join([f"Model: fits of shape {np.shape(self.status)}", *lines])
         names, values = ("intercept", *self.feature_names), (self.intercept, *self.coef)
         notes = ("", *(" (aliased)" if aliased else "" for aliased in self.is_aliased))
         shown = min(len(names), 30)
         width = max(map(len, names[:shown]))
+        classes, status = self.schema.classes, Status(int(self.status))
+        what = (
+            "your loss"
+            if self.schema.custom_loss
+            else f"log-odds of {classes[1]!r} against {classes[0]!r}"
+        )
         lines = [
-            f"Model: log-odds of {self.schema.classes[1]!r} against {self.schema.classes[0]!r}; "
-            f"{Status(self.status)} after {self.n_iter} steps; nll {self.nll:.7g}",
+            f"Model: {what}; {status} after {self.n_iter} steps; nll {self.nll:.7g}",
+            *([] if self.converged else [status.message]),
             *(f"  {names[j]:<{width}} {values[j]:>14.7g}{notes[j]}" for j in range(shown)),
         ]
         more = [f"  ... and {len(names) - shown} more in .coef"] if len(names) > shown else []
         return "\n".join(lines + more)
+
+    def _linked(self, logits: Array) -> Array:
+        link = self.schema.inverse_link
+        if link is None:
+            raise ValueError(
+                "This model was fitted with your own loss, so its logits are not known to be "
+                "log-odds. Pass inverse_link= to fit for probabilities, or use decision_function."
+            )
+        if is_traced(logits):
+            p = jax.vmap(link)(to_jax(logits, float))
+        else:
+            with float64():
+                p = np.asarray(link(logits))
+        return namespace(p).stack([1 - p, p], axis=1)
 
     def _matrix(self, X: Any) -> Array:
         names = self.feature_names

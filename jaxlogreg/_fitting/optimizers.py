@@ -100,7 +100,9 @@ def _whitened(objective: Objective, rows: Rows) -> Basis:
     )
     gram = jnp.where(basis.free & basis.free[:, None], gram / rows.weight.sum(), identity)
     lower = jnp.linalg.cholesky(gram * (1 + 100 * np.finfo(gram.dtype).eps * identity))
-    return basis._replace(mix=solve_triangular(lower, mix.T, lower=True).T)
+    mixes = mix, identity if basis.row_mix is None else basis.row_mix
+    mix, row_mix = (solve_triangular(lower, each.T, lower=True).T for each in mixes)
+    return basis._replace(mix=mix, row_mix=row_mix)
 
 
 @jax.jit

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.likelihood import Likelihood
 from jaxlogreg._objective.objective import Objective, Rows
 from jaxlogreg._solvers.drivers import Run
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
@@ -26,6 +25,7 @@ class Problem(NamedTuple):
 
     rows: Rows
     names: tuple[str, ...]
+    likelihood: Likelihood
     l2: Array
     fit_intercept: bool
     init: tuple[Array, Array] | None
@@ -38,13 +38,13 @@ class Problem(NamedTuple):
         if self.init is not None:
             return basis.from_raw(*self.init)
         xp, share = namespace(rows), rows.weight / rows.weight.sum()
-        odds = ((share * rows.y).sum() + 1e-30) / ((share * (1 - rows.y)).sum() + 1e-30)
-        intercept = xp.log(odds) - (share * rows.offset).sum()
+        intercept = self.likelihood.null_intercept(rows.y, share) - (share * rows.offset).sum()
         return basis.from_raw(intercept, xp.zeros_like(basis.centre))
 
-    def newton(self, total_weight: Array) -> Newton:
+    def newton(self, rows: Rows) -> Newton:
         # With every column penalised an optimum exists, however small the objective gets.
-        return Newton(self.tol, np.float32(1e-3) * total_weight * (self.l2[1:] == 0).any())
+        size = self.likelihood.size(rows.y, rows.weight) * (self.l2[1:] == 0).any()
+        return Newton(self.tol, namespace(size).asarray(size) / 1000)
 
 
 class Solution(NamedTuple):

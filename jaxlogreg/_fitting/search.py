@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit
 
 from jaxlogreg._data.host import Host
 from jaxlogreg._fitting.conditioning import triangle
@@ -33,8 +32,8 @@ class Search:
     def __init__(self, problem: Problem, report: Callable[[State], None]) -> None:
         self.problem, self.report, self.source = problem, report, Host(problem.rows)
         self.frame, basis, self.coarse, self.fine = survey(problem, self.source)
-        self.objective = Objective(Binary(), basis, problem.l2)
-        self.newton = problem.newton(self.frame.total)
+        self.objective = Objective(problem.likelihood, basis, problem.l2)
+        self.newton = problem.newton(self.coarse.rows)
         self.point = problem.start(basis, self.coarse.rows)
         self.history: list[float] = []
 
@@ -74,13 +73,19 @@ class Search:
 
         def weighted(rows: Rows) -> np.ndarray:
             logits = old.design(rows.X) @ self.point + rows.offset
-            root = np.sqrt(rows.weight * expit(logits) * expit(-logits))
-            return old._replace(mix=None).design(rows.X) * root[:, None] * old.free
+            root = np.sqrt(
+                np.abs(self.objective.likelihood.weighted(logits, rows.y, rows.weight).curvature)
+            )
+            return old.unmixed().design(rows.X) * root[:, None] * old.free
 
-        size = np.abs(self.run.state.value) + self.newton.floor
+        # Separation has been ruled out, so a tiny objective is no longer a reason to give up.
+        size = np.abs(self.run.state.value)
+        if isinstance(self.problem.likelihood, Binary):
+            self.newton = self.newton._replace(floor=0 * size)
+        size = size + self.newton.floor
         R = triangle(map(weighted, self.source.chunks()), len(l2)) / np.sqrt(size)
         new = self.frame._replace(basis=old, total=size).condition(R, l2)
-        if np.array_equal(new.free, old.free):
+        if np.array_equal(new.free, old.free) and not new.cancels():
             self.objective = self.objective._replace(basis=new)
             self.point = new.from_centred(centred)
 

@@ -27,7 +27,7 @@ def infinite_columns(
     """
     basis = objective.basis
     movable = basis.free & (objective.l2 == 0)
-    unmixed = basis._replace(mix=None)
+    unmixed = basis.unmixed()
     shift = np.r_[0, basis.centre] * basis.scale
 
     def signed(hard: bool) -> Iterator[np.ndarray]:

@@ -42,8 +42,8 @@ def survey(problem: Problem, source: Host) -> Survey:
     seen = _as_float64(coarse.rows)
     frame = Frame.of(seen, problem.fit_intercept, error)
     basis = frame.condition(frame.weighted(seen), problem.l2)
-    if coarse is not source and not basis.free[1:].all():
-        # Only all the rows can show that a column is aliased.
+    if coarse is not source and (basis.cancels() or not basis.free[1:].all()):
+        # Only all the rows can show that a column is redundant.
         basis = frame.condition(triangle(map(frame.weighted, source.chunks()), p), problem.l2)
     return Survey(frame, basis, coarse, fine)
 
@@ -54,8 +54,10 @@ def _distances(problem: Problem, source: Host) -> np.ndarray:
     if not np.isfinite(pilot.X).all():
         require_finite("X", problem.rows.X, problem.names)
     frame = Frame.of(pilot, True, rounding(problem.rows.X.dtype))
-    spread = np.linalg.norm(frame.weighted(pilot)[:, 1:], axis=0)
-    # Any departure from a column that seemed constant makes a row very unusual.
+    # Without its three largest entries a rare column looks constant, whether or not the pilot
+    # happened to meet it. Any departure from such a column makes a row very unusual.
+    sizes = np.abs(frame.weighted(pilot._replace(weight=np.full(1024, frame.total / 1024)))[:, 1:])
+    spread = np.linalg.norm(np.partition(sizes, -3, axis=0)[:-3], axis=0)
     distances = source.distances(frame.basis.centre, frame.basis.scale[1:] / (spread + 1e-50))
     if not np.isfinite(distances.max()):
         require_finite("X", problem.rows.X, problem.names)

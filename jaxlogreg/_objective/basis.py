@@ -13,14 +13,24 @@ class Basis(NamedTuple):
     Attributes:
         centre: Subtracted from each column, shape (d,).
         scale: Multiplies the intercept's column and each centred one, shape (d + 1,).
-        mix: An upper triangular matrix that decorrelates the columns, or None to leave them.
         free: False where the point stays 0: an aliased column, or an intercept not asked for.
+        mix: An upper triangular matrix that decorrelates the columns, or None to leave them.
+        row_mix: What rows are multiplied by. It equals `mix`, but gives exactly 0 where redundant
+            columns would cancel to rounding error, which could outweigh their penalty.
     """
 
     centre: Array
     scale: Array
-    mix: Array | None
     free: Array
+    mix: Array | None = None
+    row_mix: Array | None = None
+
+    def unmixed(self) -> "Basis":
+        return self._replace(mix=None, row_mix=None)
+
+    def cancels(self) -> bool:
+        """Return whether some column that is solved for is taken to add nothing to the others."""
+        return self.row_mix is not None and not self.row_mix[self.free].any(axis=1).all()
 
     @property
     def constant(self) -> Array:
@@ -34,9 +44,9 @@ class Basis(NamedTuple):
         # Junk in a row of weight zero must not overflow, since 0 * inf is NaN.
         limit = np.finfo(Z.dtype).max ** 0.45
         Z = Z.clip(-limit, limit)
-        if self.mix is None:
+        if self.row_mix is None:
             return Z
-        return matmul(Z, self.mix[1:, 1:]) + self.scale[0] * self.mix[0, 1:]
+        return matmul(Z, self.row_mix[1:, 1:]) + self.scale[0] * self.row_mix[0, 1:]
 
     def with_constant(self, columns: Array) -> Array:
         xp = namespace(self, columns)
@@ -70,4 +80,4 @@ class Basis(NamedTuple):
     def raw(self) -> "Basis":
         """Return the caller's own coordinates, with the same columns held at 0."""
         xp = namespace(self)
-        return Basis(xp.zeros_like(self.centre), xp.ones_like(self.scale), None, self.free)
+        return Basis(xp.zeros_like(self.centre), xp.ones_like(self.scale), self.free)

@@ -1,18 +1,31 @@
 """Likelihoods: one row's loss and its first two derivatives with respect to the logit."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._arrays import Array, namespace
 
 
 class Terms(NamedTuple):
-    """Per-row values, before weighting."""
+    """One value for each row."""
 
     loss: Array
     residual: Array
     curvature: Array
+
+
+class Likelihood(Protocol):
+    """A pytree that gives each row's loss."""
+
+    def weighted(self, logits: Array, y: Array, weight: Array) -> Terms:
+        """Return each row's terms, times its weight."""
+
+    def null_intercept(self, y: Array, share: Array) -> Array:
+        """Return an intercept to start from, given weights that add up to 1."""
+
+    def size(self, y: Array, weight: Array) -> Array:
+        """Return the order of size of the objective before any fitting."""
 
 
 class Binary(NamedTuple):
@@ -32,6 +45,16 @@ class Binary(NamedTuple):
             residual=jnp.where(positive, against - small, small - against),
             curvature=small * large,
         )
+
+    def weighted(self, logits: Array, y: Array, weight: Array) -> Terms:
+        return Terms(*(weight * term for term in self.terms(logits, y)))
+
+    def null_intercept(self, y: Array, share: Array) -> Array:
+        odds = ((share * y).sum() + 1e-30) / ((share * (1 - y)).sum() + 1e-30)
+        return namespace(odds).log(odds)
+
+    def size(self, y: Array, weight: Array) -> Array:
+        return weight.sum()
 
 
 def _log1p(x: Array) -> Array:

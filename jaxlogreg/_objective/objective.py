@@ -1,14 +1,15 @@
 """The objective at a point: a sum over rows, plus the penalty."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxlogreg._arrays import Array, matmul, namespace
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.likelihood import Binary
+from jaxlogreg._objective.gram import gram
+from jaxlogreg._objective.likelihood import Likelihood
 
 
 class Rows(NamedTuple):
@@ -40,6 +41,11 @@ class Evaluation(NamedTuple):
     reach: Array | None = None
 
 
+def largest_power(dtype: Any) -> float:
+    """Return where the terms of `reach` are capped. A sum this large bounds nothing."""
+    return float(jnp.finfo(dtype).max) ** 0.8
+
+
 def add(a: Evaluation, b: Evaluation) -> Evaluation:
     return jax.tree.map(operator.add, a, b)
 
@@ -50,7 +56,7 @@ class Objective(NamedTuple):
     `l2` has shape (d + 1,), and its first entry, the intercept's, is 0.
     """
 
-    likelihood: Binary
+    likelihood: Likelihood
     basis: Basis
     l2: Array
 
@@ -62,16 +68,14 @@ class Objective(NamedTuple):
         # The constant column stays apart: joining it to the others can triple the time of a pass.
         Z, constant = rows.X, self.basis.constant
         logits = constant * point[0] + matmul(Z, point[1:]) + rows.offset
-        terms = self.likelihood.terms(logits, rows.y)
-        value, residual = matmul(rows.weight, terms.loss), rows.weight * terms.residual
-        gradient = jnp.append(constant * matmul(rows.weight, terms.residual), matmul(residual, Z))
+        loss, residual, curvature = self.likelihood.weighted(logits, rows.y, rows.weight)
+        gradient = jnp.append(constant * residual.sum(), matmul(residual, Z))
         if order == 1:
-            return Evaluation(value, gradient)
+            return Evaluation(loss.sum(), gradient)
         Z = self.basis.with_constant(Z)
-        curvature = rows.weight * terms.curvature
-        powers = jnp.minimum(Z**4, jnp.finfo(Z.dtype).max ** 0.8)
+        powers = jnp.minimum(Z**4, largest_power(Z.dtype))
         reach = matmul((curvature != 0).astype(Z.dtype), powers)
-        return Evaluation(value, gradient, matmul(Z.T * curvature, Z), reach)
+        return Evaluation(loss.sum(), gradient, gram(Z, curvature), reach)
 
     def penalty(self, point: Array) -> Array:
         centred = self.basis.centred(point)
@@ -79,7 +83,7 @@ class Objective(NamedTuple):
 
     def complete(self, point: Array, total: Evaluation) -> Evaluation:
         """Return the whole objective, given the total over all rows."""
-        xp, (_, scale, mix, free) = namespace(self, point, total), self.basis
+        xp, (_, scale, free, mix, _) = namespace(self, point, total), self.basis
         slope = self.l2 * self.basis.centred(point) * scale
         gradient = total.gradient + (slope if mix is None else matmul(slope, mix))
         value = total.value + self.penalty(point)

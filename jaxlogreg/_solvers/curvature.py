@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, cholesky, cholesky_solve, namespace, while_loop
+from jaxlogreg._objective.objective import largest_power
 
 
 class Curvature(NamedTuple):
@@ -26,7 +27,7 @@ class Curvature(NamedTuple):
 
     def movement(self, step: Array) -> Array:
         """Return a bound on how far `step` moves the logit of any row that has curvature."""
-        return (self.bounds * abs(step)).sum()
+        return (namespace(self, step).where(step == 0, 0, self.bounds) * abs(step)).sum()
 
 
 def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
@@ -44,13 +45,14 @@ def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
 
     def failed(attempt: tuple[Array, Array]) -> Array:
         lower, damping = attempt
-        return ~xp.isfinite(lower[-1, -1]) & (damping < 1e6)
+        return ~xp.isfinite(lower[-1, -1]) & (damping < most)
 
     def retry(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
         damping = 10 * attempt[1]
         damped = scaled + damping * np.eye(len(unit), dtype=unit.dtype)
         return cholesky(damped), damping
 
+    most = xp.where(xp.isfinite(scaled.sum()), 1e6, 0)  # No damping cures a NaN.
     least = xp.finfo(unit.dtype).eps / unit.dtype.type(5)
     lower, damping = while_loop(failed, retry, (scaled * xp.nan, least))
 
@@ -58,4 +60,5 @@ def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
     # orthogonal to this probe.
     probe = np.cos(np.arange(1, len(unit) + 1) ** 2).astype(unit.dtype)
     smallest = 1 / xp.abs(cholesky_solve(lower, probe)).max()
-    return Curvature(lower, unit, smallest > 50 * damping, xp.sqrt(xp.sqrt(reach)))
+    bounds = xp.where(reach < largest_power(reach.dtype), xp.sqrt(xp.sqrt(reach)), np.inf)
+    return Curvature(lower, unit, smallest > 50 * damping, bounds)

@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, select
+from jaxlogreg._arrays import Array, matmul, namespace, select
 from jaxlogreg._objective.objective import Evaluation
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class GradientAscent:
     """The textbook update, theta := theta + learning_rate * sum_i (y_i - h_i) x_i.
@@ -27,10 +28,11 @@ class GradientAscent:
 
     def __post_init__(self) -> None:
         rate = self.learning_rate
-        if not has_tracer(rate) and not (jnp.ndim(rate) == 0 and 0 < rate < math.inf):
+        if isinstance(rate, Real) and not 0 < rate < math.inf:
             raise ValueError(f"learning_rate is {rate!r}. Pass a positive number.")
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Optax:
     """An optax optimizer with options. Passing the optimizer alone takes the defaults.
@@ -43,11 +45,11 @@ class Optax:
             zero. By default it sees the mean objective, with columns centred and whitened.
     """
 
-    optimizer: Any
+    optimizer: Any = field(metadata={"static": True})
     _: KW_ONLY
-    batch_size: int | None = None
+    batch_size: int | None = field(default=None, metadata={"static": True})
     seed: int = 0
-    raw: bool = False
+    raw: bool = field(default=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):

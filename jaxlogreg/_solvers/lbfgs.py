@@ -44,6 +44,7 @@ class LBFGS(NamedTuple):
     def _onward(self, state: State, evaluation: Evaluation) -> State:
         xp = namespace(state, evaluation)
         step, change = state.trial - state.point, evaluation.gradient - state.gradient
+        before = -xp.sum(state.gradient * step) / 2
         shifted = Pairs(
             xp.concatenate([state.memory.steps[1:], step[None]]),
             xp.concatenate([state.memory.changes[1:], change[None]]),
@@ -53,7 +54,9 @@ class LBFGS(NamedTuple):
         gap = -xp.sum(evaluation.gradient * step) / 2
         movement = self.preconditioner.movement(self.preconditioner.solve(evaluation.gradient))
         close = (movement < SAFE_MOVEMENT) & (movement**4 <= self.tol)
-        close &= gap <= self.tol * abs(evaluation.value)
+        # The last step is free, and gains what the one before it did, up to tenfold.
+        gain = xp.clip(xp.nan_to_num(before / gap), 1, 10)
+        close &= gap <= gain * self.tol * abs(evaluation.value)
         status = select(close, Status.CONVERGED, RUNNING)
         return line_search.propose(state, evaluation, step, status, pairs)
 

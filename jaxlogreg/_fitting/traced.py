@@ -1,0 +1,149 @@
+"""`fit` under jit, vmap or grad: the caller's precision, and a status in place of an exception."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxlogreg._arrays import Array, select
+from jaxlogreg._data.table import Table
+from jaxlogreg._fitting import diagnosis, implicit, optimizers
+from jaxlogreg._fitting.conditioning import Frame, rounding
+from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
+from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._precision import to_jax
+from jaxlogreg._solvers.drivers import SLICE, Run, advance, compiled_loop
+from jaxlogreg._solvers.lbfgs import LBFGS
+from jaxlogreg._solvers.state import RUNNING, Solver, State
+from jaxlogreg._status import Status
+
+
+def solve(problem: Problem) -> Solution:
+    """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
+    numbers = {name: getattr(problem, name) for name in ("rows", "l2", "init", "tol")}
+    numbers = jax.tree.map(lambda value: to_jax(value, float), numbers)
+    name = problem.solver if isinstance(problem.solver, str) else None
+    static: dict[str, Any] = {
+        "names": (),
+        "fit_intercept": None,
+        "solver": None if name else problem.solver,
+    }
+    error = rounding(np.float32 if problem.rows.X.dtype == np.float32 else numbers["l2"].dtype)
+    return _solve(problem._replace(**numbers, **static), name, problem.fit_intercept, error)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _solve(live: Problem, name: str | None, fit_intercept: bool, error: float) -> Solution:
+    problem = lax.stop_gradient(live)
+    fault = diagnosis.of_inputs(problem)
+    basis = _basis(problem, fault == RUNNING, fit_intercept, error)
+    objective, table = _conditioned(problem, basis)
+
+    run, end = _built_in(problem, name, objective, table, fault)
+    status = _verdict(problem, objective, table, end)
+    point, ran_out = run.state.point, run.state.status == RUNNING
+    if name is None:
+        plan = optimizers.plan(problem, objective, None, end, end.memory.curvature)
+        run = _loop(*plan, fault)
+        point = basis.from_raw(*plan.objective.basis.to_raw(run.state.point))
+        hopeless = (status == Status.SEPARATED) | (status == Status.NEEDS_X64)
+        status, usable = jnp.where(hopeless, status, run.state.status), fault == RUNNING
+        usable &= (status != Status.NEEDS_X64) | (run.state.status != Status.CONVERGED)
+    else:
+        stopped = ran_out & (problem.max_iter is not None) & (status != Status.SEPARATED)
+        status = jnp.where(stopped, np.int32(Status.MAX_ITER), status)
+        usable = stopped | (status == Status.CONVERGED)
+
+    objective, table = _conditioned(live, basis)
+    optimum = implicit.optimum(point, status == Status.CONVERGED, objective, table)
+    # A product, since `where` would turn a failed lane's NaN derivatives into plausible zeros.
+    optimum = jnp.where(basis.free, optimum, 0) * jnp.where(usable, 1, jnp.nan)
+    intercept, coef = basis.to_raw(optimum)
+    nll = table.total(objective, optimum, 1).value
+    n_iter = jnp.maximum(run.state.n_iter, 0)
+    return Solution(intercept, coef, basis.free, status, nll, n_iter, run.history)
+
+
+def _basis(problem: Problem, valid: Array, fit_intercept: bool, error: float) -> Basis:
+    rows = problem.rows
+    weight, l2 = _pooled(
+        rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, problem.l2, jnp.inf)
+    )
+    pooled = Rows(rows.X, weight, weight, weight)
+    frame = Frame.of(pooled, fit_intercept, error)
+    basis = frame.condition(frame.weighted(pooled), l2)
+    # A lane that penalises other columns than the pool may not share its aliases.
+    alike = ((problem.l2 > 0) == (l2 > 0)).all()
+    return basis._replace(free=jnp.where(alike, basis.free, frame.basis.free))
+
+
+@custom_vmap
+def _pooled(X: Array, weight: Array, l2: Array) -> tuple[Array, Array]:
+    """Return the weights and penalty to choose coordinates by.
+
+    Lanes that share X share these too, and so one conditioned copy of X serves them all.
+    """
+    return weight, l2
+
+
+@_pooled.def_vmap
+def _(lanes: int, batched: list[bool], X: Array, weight: Array, l2: Array) -> tuple[Any, Any]:
+    if batched[0]:
+        return (weight, l2), tuple(batched[1:])
+    weight, l2 = weight.mean(axis=0) if batched[1] else weight, l2.min(axis=0) if batched[2] else l2
+    return _pooled(X, weight, l2), (False, False)
+
+
+def _conditioned(problem: Problem, basis: Basis) -> tuple[Objective, Table]:
+    table = Table(problem.rows._replace(X=basis.columns(problem.rows.X)))
+    return Objective(problem.likelihood, basis, problem.l2), table
+
+
+def _built_in(
+    problem: Problem, name: str | None, objective: Objective, table: Table, fault: Array
+) -> tuple[Run, State]:
+    """Return the run as far as `max_iter`, and the state in which Newton's method ends."""
+    newton, start = problem.newton(problem.rows), problem.start(objective.basis, problem.rows)
+    limited = name is not None and problem.max_iter is not None
+    limit: Array = problem.max_iter if limited else MOST_STEPS
+    if problem.init is not None and not limited:  # A wild start must not decide the outcome.
+        usual = problem._replace(init=None).start(objective.basis, problem.rows)
+        theirs, ours = (table.estimate(objective, point, None).value for point in (start, usual))
+        start = select(theirs <= ours, start, usual)
+
+    if name == "lbfgs":
+        first = advance(newton, objective, newton.init(start), table.total(objective, start, 2))
+        lbfgs = LBFGS(problem.tol, first.memory.curvature)
+        before = _loop(lbfgs, objective, table, start, jnp.minimum(limit, 50), fault)
+        taken = jnp.maximum(before.state.n_iter, 0)
+        state, history = _loop(newton, objective, table, before.state.point, limit - taken, fault)
+        history = jnp.where(jnp.arange(SLICE) < taken, before.history, jnp.roll(history, taken))
+        run = Run(state._replace(n_iter=state.n_iter + taken), history)
+    else:
+        run = _loop(newton, objective, table, start, limit, fault)
+    if not limited:
+        return run, run.state
+    # Only the end shows whether the last iterate was on its way to infinity.
+    return run, compiled_loop(newton, objective, table, run.state, limit + MOST_STEPS).state
+
+
+def _loop(
+    solver: Solver, objective: Objective, table: Table, start: Array, limit: Array, fault: Array
+) -> Run:
+    return compiled_loop(solver, objective, table, solver.init(start)._replace(status=fault), limit)
+
+
+def _verdict(problem: Problem, objective: Objective, table: Table, end: State) -> Array:
+    status = end.status
+    if problem.l2.dtype == np.float32:
+        rounded = diagnosis.rounding_matters(objective, problem.rows, table.rows, end)
+        doubtful = ((status == Status.CONVERGED) & rounded) | (status == Status.STALLED)
+        status = jnp.where(doubtful, np.int32(Status.NEEDS_X64), status)
+    flat = (end.status == Status.SINGULAR) | (end.status == RUNNING)
+    separated = flat & diagnosis.is_separated(objective, table.rows, end)
+    return jnp.where(separated, np.int32(Status.SEPARATED), status)

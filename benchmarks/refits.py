@@ -38,9 +38,8 @@ def main(lanes: int = 1000) -> None:
 
     first, theta = timed(ours)
     later, optimum = typical(ours), objectives(theta)
-    print(
-        f"jax.vmap(jlr.fit) on {jax.devices()[0].device_kind}: first call {show(first)}, later {show(later)}"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"jax.vmap(jlr.fit) on {device}: first call {show(first)}, later {show(later)}")
 
     # Rank scikit-learn's settings on 20 lanes, then time the fastest that is accurate on all.
     settings = [

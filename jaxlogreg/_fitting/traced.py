@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from jaxlogreg._arrays import Array, select
 from jaxlogreg._data.table import Table
-from jaxlogreg._fitting import diagnosis, implicit, optimizers
+from jaxlogreg._fitting import diagnosis, implicit, lanes, optimizers
 from jaxlogreg._fitting.conditioning import Frame, rounding
 from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
 from jaxlogreg._objective.basis import Basis
@@ -71,7 +70,7 @@ def _solve(live: Problem, name: str | None, fit_intercept: bool, error: float) -
 
 def _basis(problem: Problem, valid: Array, fit_intercept: bool, error: float) -> Basis:
     rows = problem.rows
-    weight, l2 = _pooled(
+    weight, l2 = lanes.pooled(
         rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, problem.l2, jnp.inf)
     )
     pooled = Rows(rows.X, weight, weight, weight)
@@ -80,23 +79,6 @@ def _basis(problem: Problem, valid: Array, fit_intercept: bool, error: float) ->
     # A lane that penalises other columns than the pool may not share its aliases.
     alike = ((problem.l2 > 0) == (l2 > 0)).all()
     return basis._replace(free=jnp.where(alike, basis.free, frame.basis.free))
-
-
-@custom_vmap
-def _pooled(X: Array, weight: Array, l2: Array) -> tuple[Array, Array]:
-    """Return the weights and penalty to choose coordinates by.
-
-    Lanes that share X share these too, and so one conditioned copy of X serves them all.
-    """
-    return weight, l2
-
-
-@_pooled.def_vmap
-def _(lanes: int, batched: list[bool], X: Array, weight: Array, l2: Array) -> tuple[Any, Any]:
-    if batched[0]:
-        return (weight, l2), tuple(batched[1:])
-    weight, l2 = weight.mean(axis=0) if batched[1] else weight, l2.min(axis=0) if batched[2] else l2
-    return _pooled(X, weight, l2), (False, False)
 
 
 def _conditioned(problem: Problem, basis: Basis) -> tuple[Objective, Table]:
@@ -115,6 +97,11 @@ def _built_in(
         usual = problem._replace(init=None).start(objective.basis, problem.rows)
         theirs, ours = (table.estimate(objective, point, None).value for point in (start, usual))
         start = select(theirs <= ours, start, usual)
+    elif not limited:
+        weight, rows = table.rows.weight, table.rows._replace(weight=None)
+        start = lanes.shared_start(
+            start, jnp.where(fault == RUNNING, weight, 0), objective, Table(rows)
+        )
 
     if name == "lbfgs":
         first = advance(newton, objective, newton.init(start), table.total(objective, start, 2))

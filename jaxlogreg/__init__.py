@@ -3,6 +3,7 @@
 from jaxlogreg import core, testing
 from jaxlogreg._checking.check import check_gradient
 from jaxlogreg._checking.report import Report
+from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._fitting.model import Model
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
@@ -24,6 +25,7 @@ __all__ = [
     "Report",
     "SeparationError",
     "Status",
+    "Stream",
     "check_gradient",
     "core",
     "fit",

@@ -19,8 +19,8 @@ def is_traced(*trees: Any) -> bool:
 
 @contextmanager
 def float64() -> Iterator[None]:
-    """Turn 64-bit mode on for this thread alone. Unsafe under a caller's transform."""
-    with jax.enable_x64(True):
+    """Turn 64-bit mode on, and set any mesh aside, for this thread. Unsafe under a transform."""
+    with jax.enable_x64(True), jax.set_mesh(None):
         yield
 
 

@@ -1,7 +1,9 @@
 """Data that several test modules use, and a reference that shares no code with the package."""
 
+import jax
 import mpmath
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from scipy.special import expit
 
 X8 = np.arange(1.0, 9.0).reshape(-1, 1)
@@ -14,6 +16,12 @@ def sample(n=120, d=3, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, d))
     return X, rng.binomial(1, expit(X @ np.resize([1.0, -0.7, 0.4], d) * (3 / d) ** 0.5 + 0.3))
+
+
+def sharded(X, spec=None):
+    mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
+    with jax.enable_x64(True):
+        return jax.device_put(X, NamedSharding(mesh, spec or PartitionSpec("rows")))
 
 
 def estimates(model):

@@ -1,7 +1,8 @@
 """A run of host rows that JAX reads in place, one cache-sized block at a time."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._arrays import QUICK_COMPILE, Array
 from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
 
 ALIGNMENT = 64  # JAX shares a host buffer that starts on such a byte, and copies any other.
@@ -44,24 +45,25 @@ class Segment:
     vectors: tuple[Array, ...]
     n_columns: int = field(metadata={"static": True})
 
+    def rows(self) -> Rows:
+        """Return views of the rows of a segment that `packed` made."""
+        X = self.memory[: self.count * self.n_columns].reshape(self.count, self.n_columns)
+        return Rows(X, *(vector[: self.count] for vector in self.vectors))
+
     def block(self, first: Array, size: int) -> Rows:
         d = self.n_columns
         if self.memory.ndim == 1:
             X = _slice(self.memory, self.start + first * d, size * d).reshape(size, d)
         else:
             X = _slice(self.memory, self.start + first, size, axis=1).T
-        return Rows(X.astype(float), *(_slice(v, first, size) for v in self.vectors))
+        return Rows(X, *(_slice(v, first, size) for v in self.vectors))
 
     def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
         # A Hessian is bound by arithmetic, which larger blocks do better.
         size = block_rows(self.n_columns if order == 1 else min(self.n_columns, 50))
-
-        def part(index: Array) -> Evaluation:
-            rows = self.block(index * size, size)
-            return objective.over(rows._replace(X=objective.basis.columns(rows.X)), point, order)
-
-        zero = jax.tree.map(jnp.zeros_like, _like(point, order))
-        return lax.fori_loop(0, -(-self.count // size), lambda i, acc: add(acc, part(i)), zero)
+        return sum_of_blocks(
+            lambda first: self.block(first, size), self.count, size, objective, point, order
+        )
 
     def distances(self, centre: Array, scale: Array) -> Array:
         """Return each row's squared distance from `centre`, in units of 1 / `scale`."""
@@ -73,19 +75,62 @@ class Segment:
         return lax.map(part, jnp.arange(0, len(self.vectors[0]), size)).ravel()
 
 
-def _like(point: Array, order: int) -> Evaluation:
-    second = (jnp.outer(point, point), point) if order == 2 else ()
-    return Evaluation(point.sum(), point, *second)
+total = jax.jit(Segment.total, static_argnames="order", compiler_options=QUICK_COMPILE)
+distances = jax.jit(Segment.distances, compiler_options=QUICK_COMPILE)
+
+
+def sum_of_blocks(
+    block: Callable[[Array], Rows],
+    count: Array,
+    size: int,
+    objective: Objective,
+    point: Array,
+    order: int,
+) -> Evaluation:
+    """Return the total over the first `count` rows; `block(first)` gives `size` of them."""
+
+    @jax.jit
+    def part(index: Array) -> Evaluation:
+        rows = block(index * size)
+        return objective.over(rows._replace(X=objective.basis.columns(rows.X)), point, order)
+
+    zero = jax.tree.map(jnp.zeros_like, part.eval_shape(np.int64(0)))
+    return lax.fori_loop(
+        np.int64(0), (count + size - 1) // size, lambda i, acc: add(acc, part(i)), zero
+    )
+
+
+def packed(batches: Iterable[Rows], n_columns: int, dtype: Any) -> Iterator[Segment]:
+    """Yield segments that hold copies of the batches' rows. All but the last are full."""
+    size, dtype = segment_rows(n_columns), np.float32 if dtype == np.float32 else np.float64
+
+    def blank() -> Segment:
+        vectors = tuple(_aligned(3 * size, np.float64).reshape(3, size))
+        return Segment(
+            _aligned(_window(n_columns, dtype), dtype),
+            np.int64(0),
+            np.int64(size),
+            vectors,
+            n_columns,
+        )
+
+    current, count = blank(), 0
+    for rows in batches:
+        while len(rows.y):
+            if count == size:
+                yield current
+                current, count = blank(), 0
+            part, rows = rows.take(slice(size - count)), rows.take(slice(size - count, None))
+            for target, values in zip(current.rows(), part, strict=True):
+                target[count : count + len(values)] = values
+            count += len(part.y)
+    for target in current.rows():
+        target[count : count + LARGEST_BLOCK] = 0
+    yield replace(current, count=np.int64(count))
 
 
 def copied(rows: Rows) -> Segment:
-    """Return a segment that holds its own copy of the rows."""
-    n, d = rows.X.shape
-    dtype = np.float32 if rows.X.dtype == np.float32 else np.float64
-    flat = _aligned(_window(d, dtype), dtype)
-    flat[: n * d].reshape(n, d)[:] = rows.X
-    flat[n * d : (n + LARGEST_BLOCK) * d] = 0
-    return Segment(flat, np.int64(0), np.int64(n), _vectors(rows), d)
+    return next(packed([rows], rows.X.shape[1], rows.X.dtype))
 
 
 def split(rows: Rows) -> list[Segment] | None:
@@ -118,16 +163,14 @@ def _window(n_columns: int, dtype: Any) -> int:
 
 
 def _vectors(rows: Rows) -> tuple[np.ndarray, ...]:
-    size, n = segment_rows(rows.X.shape[1]), len(rows.y)
-
-    def padded(values: np.ndarray) -> np.ndarray:
-        if values.strides == (0,) and (n == size or values[0] == 0):
-            return _constant(values[0], size)
-        vector = _aligned(size, np.float64)
-        vector[:n], vector[n : n + LARGEST_BLOCK] = values, 0
+    def aligned(values: np.ndarray) -> np.ndarray:
+        if values.strides == (0,):
+            return _constant(values[0], len(values))
+        vector = _aligned(len(values), np.float64)
+        vector[:] = values
         return vector
 
-    return tuple(map(padded, rows[1:]))
+    return tuple(map(aligned, rows[1:]))
 
 
 @functools.lru_cache(maxsize=8)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import Array, matmul, namespace, select
+from jaxlogreg._data.sample import scattered
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Rows
 
@@ -22,16 +23,6 @@ ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new
 def rounding(dtype: Any) -> float:
     """Return the relative error to expect in data of this type. Text files keep 15 digits."""
     return 3e-7 if np.dtype(dtype) == np.float32 else 1e-14
-
-
-def scattered(active: Array, count: int) -> Array:
-    """Return the indices of `count` active rows, spread evenly but with no period."""
-    xp = namespace(active)
-    fractions = np.sort(np.arange(count) * (5**0.5 - 1) / 2 % 1)
-    if xp is np and active.all():
-        return (fractions * len(active)).astype(int)
-    rank = xp.cumsum(active)
-    return xp.searchsorted(rank, (fractions * rank[-1]).astype(rank.dtype), side="right")
 
 
 class Frame(NamedTuple):

@@ -15,10 +15,10 @@ from jaxlogreg._status import Status
 MOST_ROUNDING = 1e-3  # Of a coefficient's size or standard error, whichever is larger.
 
 
-def of_inputs(problem: Problem) -> Array:
+def of_inputs(problem: Problem, rows: Rows) -> Array:
     """Return the status that bad input earns, or `RUNNING`."""
-    _, y, weight, _ = problem.rows
-    numbers = *problem.rows, problem.l2, *(problem.init or ())
+    _, y, weight, _ = rows
+    numbers = *rows, problem.l2, *(problem.init or ())
     built_in, counted = isinstance(problem.likelihood, Binary), weight > 0
     one_class = ~(counted & (y > 0)).any() | ~(counted & (y < 1)).any()
     faults = {

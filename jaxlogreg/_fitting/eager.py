@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from jaxlogreg._data.host import Host
+from jaxlogreg._data.source import Source
 from jaxlogreg._data.table import Table
+from jaxlogreg._data.threads import on_cpu
 from jaxlogreg._fitting import optimizers
 from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
 from jaxlogreg._fitting.progress import progress
 from jaxlogreg._fitting.search import Search
 from jaxlogreg._fitting.separation import infinite_columns
 from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._precision import float64
 from jaxlogreg._solvers.drivers import python_loop, sliced_loop
+from jaxlogreg._solvers.first_order import Optax
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
 
 CUSTOM_HINT = (
@@ -19,13 +22,13 @@ CUSTOM_HINT = (
 )
 
 
-def solve(problem: Problem) -> tuple[Solution, str]:
+def solve(problem: Problem, source: Source) -> tuple[Solution, str]:
     """Return the solution, and what to warn of if the caller's own limits stopped it short."""
     # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
-    with float64(), progress() as report, np.errstate(all="ignore"):
+    with on_cpu(), progress() as report, np.errstate(all="ignore"):
         if isinstance(problem.solver, str):
-            return _built_in(Search(problem, report))
-        return _callers_own(problem, Search(problem._replace(init=None), report))
+            return _built_in(Search(problem, source, report))
+        return _callers_own(problem, Search(problem._replace(init=None), source, report))
 
 
 def _built_in(search: Search) -> tuple[Solution, str]:
@@ -42,7 +45,7 @@ def _built_in(search: Search) -> tuple[Solution, str]:
             _require_overlap(search)
         return solution, Status.MAX_ITER.message
     if search.problem.init is not None:  # A wild start may be all that is wrong.
-        return _built_in(Search(search.problem._replace(init=None), search.report))
+        return _built_in(Search(search.problem._replace(init=None), search.source, search.report))
     cause = Status.SINGULAR if search.status == Status.SINGULAR else Status.STALLED
     built_in = isinstance(search.problem.likelihood, Binary)
     raise ConvergenceError(
@@ -59,8 +62,11 @@ def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
     except SeparationError as error:
         separation = str(error)
     optimum = search.run.state._replace(memory=None)
-    large = None if search.fine is search.source else search.source
-    plan = optimizers.plan(problem, search.objective, large, optimum, search.curvature())
+    source: Source | None = search.source
+    rows = search.coarse.rows
+    if isinstance(source, Host) and (search.fine is source or isinstance(problem.solver, Optax)):
+        rows, source = source.rows, None
+    plan = optimizers.plan(problem, rows, search.objective, source, optimum, search.curvature())
     loop = sliced_loop if isinstance(plan.source, Table) else python_loop
     run = loop(*plan, search.report)
     # Far from the optimum, the objective less the penalty may have no digits left.
@@ -90,7 +96,7 @@ def _can_separate(search: Search) -> bool:
 
 def _require_overlap(search: Search) -> None:
     if not search.converged and _can_separate(search):
-        infinite = infinite_columns(search.source.chunks, search.objective, search.point)
+        infinite = infinite_columns(search.source, search.objective, search.point)
         if infinite.any():
             names = ("intercept", *search.problem.names)
             raise SeparationError([names[j] for j in np.flatnonzero(infinite)])

@@ -5,22 +5,23 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace
-from jaxlogreg._fitting import eager, inputs, labels, options, traced
+from jaxlogreg._arrays import Array
+from jaxlogreg._data import hosts
+from jaxlogreg._fitting import eager, inputs, intake, labels, traced
+from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.model import Model, Schema
-from jaxlogreg._fitting.problem import Problem, Solution
-from jaxlogreg._objective.custom import Custom, trace
-from jaxlogreg._objective.likelihood import Binary, Likelihood
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._fitting.options import Options
+from jaxlogreg._fitting.problem import Solution
 from jaxlogreg._precision import float64, is_traced
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, Status, listed
 
 
 def fit(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     l2: Any = 0.0,
     sample_weight: Any = None,
@@ -32,6 +33,7 @@ def fit(
     tol: float | None = None,
     max_iter: int | None = None,
     init: Any = None,
+    across_hosts: bool = False,
 ) -> Model:
     """Return the logistic regression that minimises
 
@@ -40,7 +42,8 @@ def fit(
     Under jit, vmap or grad, nothing is raised for bad values: see the model's `status`.
 
     Args:
-        X: One row per observation, shape (n, d), in any units.
+        X: One row per observation, shape (n, d), in any units: an array on any device, the
+            path of a .npy file, or a `Stream`.
         y: Two classes of any labels, or proportions between 0 and 1, shape (n,).
         l2: The ridge penalty, one number or one per column. It is scikit-learn's 1 / C.
         sample_weight: How many times each row counts, shape (n,).
@@ -52,6 +55,7 @@ def fit(
         tol: The relative objective gap to stop at; by default 1e-16, or 1e-9 in float32.
         max_iter: Stop after this many steps, with a warning, converged or not.
         init: Where to start: a model, an (intercept, coef) pair, or the coefficients alone.
+        across_hosts: Fit the rows of all the processes of `jax.distributed` together.
 
     Raises:
         ValueError: An argument has the wrong shape or a bad value.
@@ -64,87 +68,70 @@ def fit(
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """
-    given_names = inputs.column_names(X)
-    X = inputs.matrix(X, given_names)
-    (n, d), y = X.shape, inputs.per_row("y", y, len(X))
-    options.check_size(n, d, fit_intercept)
-    names = given_names or inputs.default_names(d)
-    weight = inputs.numbers_per_row("sample_weight", sample_weight, n, 1.0)
-    rows = Rows(X, y, weight, inputs.numbers_per_row("offset", offset, n, 0.0))
-    l2, init = inputs.penalty("l2", l2, names), options.start(init, names)
-    solver = options.solver(solver)
-
-    transformed = is_traced(rows, l2, init, solver, tol, max_iter) or _closes_over_tracer(loss, y)
-    likelihood, outcome, classes = _outcomes(y, loss, inverse_link, transformed)
-    problem = Problem(
-        rows=rows._replace(y=outcome),
-        names=names,
-        likelihood=likelihood,
-        l2=namespace(l2).append(0, l2 * np.ones(d, np.float32)),
-        fit_intercept=bool(fit_intercept),
-        init=init,
-        solver=solver,
-        tol=options.tolerance(tol, transformed),
-        max_iter=options.limit(max_iter),
-    )
-    solution = traced.solve(problem) if transformed else _solve_or_raise(problem, classes)
-    intercept, coef, free, status, nll, n_iter, history = solution
-    schema = Schema(
-        names=names,
-        named=bool(given_names),
-        classes=tuple(classes.tolist()),
-        class_dtype=classes.dtype.str,
-        has_offset=offset is not None,
-        custom_loss=loss is not None,
-        inverse_link=inverse_link,
-    )
-    return Model(coef, intercept, status, nll, n_iter, history, ~free[1:], schema)
-
-
-def _closes_over_tracer(loss: Any, y: Array) -> bool:
-    return callable(loss) and y.dtype.kind in "biuf" and has_tracer(trace(loss, y.dtype)[0].consts)
-
-
-def _outcomes(
-    y: Array, loss: Any, inverse_link: Any, transformed: bool
-) -> tuple[Likelihood, Array, np.ndarray]:
-    if loss is None:
-        if inverse_link is not None:
-            raise ValueError("inverse_link is for use with loss=. Pass both, or neither.")
-        outcome, classes = labels.encode_for_transform(y) if transformed else labels.encode(y)
-        return Binary(), outcome, classes
-    if not callable(loss) or not (inverse_link is None or callable(inverse_link)):
-        raise ValueError("Pass functions: loss(logit, y), and inverse_link(logit).")
-    y = inputs.as_numbers("y", y)
-    with contextlib.nullcontext() if transformed else float64():
-        return (
-            Custom.of(loss, y.dtype),
-            y.astype(np.float64 if not has_tracer(y) else y.dtype),
-            labels.classes_if_any(y),
-        )
-
-
-def _solve_or_raise(problem: Problem, classes: np.ndarray) -> Solution:
-    _, y, weight, offset = problem.rows
-    inputs.require_weights(weight)
-    inputs.require_finite("offset", offset)
-    if problem.init is not None and not np.isfinite(np.append(*problem.init)).all():
-        raise ValueError("init has a value that is NaN or infinite. Pass finite numbers, or None.")
-    if isinstance(problem.likelihood, Binary):
-        labels.require_both(y, classes, weight)
-    else:
-        inputs.require_finite("y", y)
-
-    solution, shortfall = eager.solve(problem)
-    if aliased := [problem.names[j] for j in np.flatnonzero(~solution.free[1:])]:
+    options = Options(l2, fit_intercept, loss, inverse_link, solver, tol, max_iter, init)
+    with hosts.failing_together() if across_hosts else contextlib.nullcontext():
+        data = inputs.opened(X), y, sample_weight, offset
+        if is_traced(data) or options.has_tracer():
+            return _fit_traced(data, options, across_hosts)
+        with float64():
+            model, shortfall = _fit_eagerly(data, options, across_hosts)
+    if model.is_aliased.any():
         warnings.warn(
-            f"Aliased columns were given the coefficient 0: {listed(aliased)}. To within "
+            f"Aliased columns were given the coefficient 0: {listed(model.aliased)}. To within "
             "rounding, each is a combination of the intercept and earlier columns. Drop them, "
             "or pass l2= to share the effect.",
             AliasWarning,
-            stacklevel=3,
+            stacklevel=2,
         )
     if shortfall:
-        message = f"Not converged after {solution.n_iter} steps. {shortfall}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
+        message = f"Not converged after {model.n_iter} steps. {shortfall}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return model
+
+
+def _fit_eagerly(
+    data: tuple[Any, Any, Any, Any], options: Options, across_hosts: bool
+) -> tuple[Model, str]:
+    source, columns, classes, y_dtype = intake.read(*data, options.loss is None, across_hosts)
+    problem = options.problem(columns.names, y_dtype, transformed=False)
+    if across_hosts:
+        settings = problem.l2.tolist(), problem.fit_intercept, problem.tol, problem.max_iter
+        if any(theirs != settings for theirs in hosts.exchange("options", settings)):
+            raise ValueError("The processes were given different options. Pass the same to each.")
+    solution, shortfall = eager.solve(problem, source)
+    if across_hosts:  # Processors of different kinds may differ in the last bits.
+        solution = hosts.exchange("solution", solution)[0]
+    solution = solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
+    return _model(solution, columns, classes, options, source.place), shortfall
+
+
+def _fit_traced(data: tuple[Any, Any, Any, Any], options: Options, across_hosts: bool) -> Model:
+    if across_hosts or isinstance(data[0], Stream):
+        raise ValueError(
+            "Streams and across_hosts cannot be traced. Fit them outside jit, vmap and grad."
+        )
+    rows, names = inputs.rows(*data)
+    if not len(rows.y):
+        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    columns = intake.Columns(rows.X.shape[1], names, data[3] is not None)
+    outcome, classes = labels.for_transform(rows.y, options.loss is None)
+    problem = options.problem(columns.names, rows.y.dtype, transformed=True)
+    solution = traced.solve(problem, rows._replace(y=outcome))
+    return _model(solution, columns, classes, options, jax.default_backend())
+
+
+def _model(
+    solution: Solution, columns: intake.Columns, classes: np.ndarray, options: Options, device: str
+) -> Model:
+    schema = Schema(
+        names=columns.names,
+        named=bool(columns.given_names),
+        classes=tuple(classes.tolist()),
+        class_dtype=classes.dtype.str,
+        has_offset=columns.has_offset,
+        device=device,
+        custom_loss=options.loss is not None,
+        inverse_link=options.inverse_link,
+    )
+    intercept, coef, free, status, nll, n_iter, history = solution
+    return Model(coef, intercept, status, nll, n_iter, history, ~free[1:], schema)

@@ -1,5 +1,6 @@
 """The caller's arrays, checked. Every error says what is wrong, where, and what to do."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
+from jaxlogreg._data.device import stays_on_device
+from jaxlogreg._data.finite import place, require_finite
+from jaxlogreg._objective.objective import Rows
+from jaxlogreg._precision import float64
 from jaxlogreg._status import listed
 
 
@@ -21,12 +26,32 @@ def column_names(X: Any) -> tuple[str, ...] | None:
     return tuple(X.columns)
 
 
-def default_names(n_columns: int) -> tuple[str, ...]:
-    return tuple(f"x{j}" for j in range(n_columns))
+def opened(values: Any) -> Any:
+    """Return a .npy file as a memory map, and a torch tensor as an array over the same memory."""
+    if isinstance(values, str | os.PathLike) and os.fspath(values).endswith(".npy"):
+        return np.load(values, mmap_mode="r")
+    if not (hasattr(values, "detach") and hasattr(values, "__dlpack__")):
+        return values
+    if values.__dlpack_device__()[0] == 1:  # DLPack's number for the CPU.
+        return np.from_dlpack(values.detach())
+    with float64():
+        return jnp.from_dlpack(values.detach().contiguous())
+
+
+def rows(X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Rows, tuple[str, ...] | None]:
+    """Return the arguments with their shapes checked, and the columns' names if X has any."""
+    names = column_names(X)
+    X = matrix(X, names)
+    if y is None:
+        raise ValueError("y is missing. Pass one outcome for each row of X.")
+    y = per_row("y", y, len(X))
+    weight = numbers_per_row("sample_weight", sample_weight, len(X), 1.0)
+    return Rows(X, y, weight, numbers_per_row("offset", offset, len(X), 0.0)), names
 
 
 def as_array(name: str, values: Any) -> Array:
     """Return `values` as a NumPy array, without a copy where possible. Tracers pass through."""
+    values = opened(values)
     if has_tracer(values):
         return jnp.asarray(values)
     if np.ma.is_masked(values):
@@ -56,14 +81,15 @@ def as_numbers(name: str, values: Array, names: Sequence[str] | None = None) -> 
         index, value = next(item for item in np.ndenumerate(values) if not _is_number(item[1]))
         shown = str(value) if isinstance(value, str) else value
         raise ValueError(
-            f"{name} holds {shown!r} in {_place(index, names)}, which is not a number. "
+            f"{name} holds {shown!r} in {place(index, names)}, which is not a number. "
             "Correct it, or code that column as numbers."
         ) from None
 
 
 def matrix(X: Any, names: Sequence[str] | None) -> Array:
     """Return X as an (n, d) array of numbers. Its values are not yet known to be finite."""
-    X = as_array("X", X)
+    X = opened(X)
+    X = X if stays_on_device(X) else as_array("X", X)
     if X.ndim != 2:
         hint = " For a single column, pass X.reshape(-1, 1)." if X.ndim == 1 else ""
         raise ValueError(f"X has shape {X.shape}, but must be (rows, columns).{hint}")
@@ -90,16 +116,16 @@ def numbers_per_row(name: str, values: Any, n_rows: int, default: float) -> Arra
     return values if has_tracer(values) else values.astype(np.float64, copy=False)
 
 
-def require_weights(weight: np.ndarray) -> None:
-    require_finite("sample_weight", weight)
-    if weight.min() < 0:
-        row = np.argmax(weight < 0)
+def require_vectors(rows: Rows) -> None:
+    """Raise unless the weights and the offset are usable."""
+    for name, values in (("sample_weight", rows.weight), ("offset", rows.offset)):
+        require_finite(name, values[:1] if values.strides == (0,) else values)
+    if rows.weight.min(initial=0) < 0:
+        row = np.argmax(rows.weight < 0)
         raise ValueError(
-            f"sample_weight is negative ({weight[row]:g}) in row {row}. Weights count rows, "
+            f"sample_weight is negative ({rows.weight[row]:g}) in row {row}. Weights count rows, "
             "so they must be 0 or more."
         )
-    if weight.max() == 0:
-        raise ValueError("sample_weight is 0 in every row. Give some rows a positive weight.")
 
 
 def penalty(name: str, strength: Any, names: Sequence[str]) -> Array:
@@ -120,24 +146,6 @@ def penalty(name: str, strength: Any, names: Sequence[str]) -> Array:
             f"{name} is {strength.flat[np.argmin(good)]}{where}. Pass a finite number, 0 or more."
         )
     return strength
-
-
-def require_finite(name: str, values: np.ndarray, names: Sequence[str] | None = None) -> None:
-    """Raise an error that counts the NaNs and infinities, and locates the first."""
-    bad = ~np.isfinite(values)
-    if count := np.count_nonzero(bad):
-        first = np.unravel_index(np.argmax(bad), bad.shape)
-        found = "1 value that is" if count == 1 else f"{count} values that are"
-        raise ValueError(
-            f"{name} has {found} NaN or infinite; the first is in {_place(first, names)}. "
-            "Drop or impute those rows."
-        )
-
-
-def _place(index: Sequence[Any], names: Sequence[str] | None) -> str:
-    if len(index) < 2:
-        return f"row {index[0] if index else 0}"
-    return f"row {index[0]}, column {names[index[1]] if names else f'x{index[1]}'!r}"
 
 
 def _is_number(value: Any) -> bool:

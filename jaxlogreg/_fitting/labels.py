@@ -1,63 +1,46 @@
-"""Labels: from whatever the caller has, to outcomes between 0 and 1."""
+"""Labels: from whatever the caller has, to classes and outcomes.
+
+Numbers all within [0, 1] are probabilities. Otherwise whole numbers and text are classes, sorted,
+and the later of two is the positive one. The rule looks at all of y, which may come in parts, so
+each part is first reduced to a summary.
+"""
 
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
-from jaxlogreg._fitting.inputs import require_finite
+from jaxlogreg._data.finite import require_finite
+from jaxlogreg._fitting import inputs
 from jaxlogreg._status import listed
 
+MOST_CLASSES = 2
 
-def encode(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's outcome, and the classes.
 
-    Numbers all within [0, 1] are probabilities. Otherwise whole numbers and text are classes,
-    sorted, and the later of two is the positive one.
+class Summary(NamedTuple):
+    """A few labels that stand for many: all the classes, or else the extremes.
+
+    Attributes:
+        counted: Whether each occurs in a row of positive weight.
     """
-    y = _uniform(y) if y.dtype.kind == "O" else y
-    if y.dtype.kind not in "biufUST":
-        raise ValueError(f"y has dtype {y.dtype}. Pass numbers, booleans or text.")
+
+    values: np.ndarray
+    counted: np.ndarray
+
+
+def summarise(y: np.ndarray, weight: np.ndarray, has_classes: bool) -> Summary:
+    """Return the summary of some labels, and raise if any is bad."""
+    y = _uniform(y) if has_classes else inputs.as_numbers("y", y)
     if y.dtype.kind == "f":
         require_finite("y", y)
-    if y.dtype.kind in "biuf" and y.min() >= 0 and y.max() <= 1:
-        outcome, classes = y.astype(np.float64, copy=False), np.array([0, 1], y.dtype)
-    else:
-        classes = _classes(y)
-        outcome = (y == classes[-1]).astype(np.float64)
-    return outcome, classes
-
-
-def encode_for_transform(y: Array) -> tuple[Array, np.ndarray]:
-    """As `encode`, but numbers that it would refuse pass through, to be given a status."""
-    if not has_tracer(y):
-        try:
-            return encode(y)
-        except ValueError:
-            if y.dtype.kind not in "iuf":
-                raise
-    return y, np.array([0, 1], y.dtype)
-
-
-def classes_if_any(y: Array) -> np.ndarray:
-    """Return the two classes of a y that goes to the caller's loss as it is, or else none."""
-    if has_tracer(y) or (y.min() >= 0 and y.max() <= 1):
-        return np.array([0, 1], y.dtype)
-    ends = np.array([y.min(), y.max()])
-    return ends if np.isin(y, ends).all() else ends[:0]
-
-
-def require_both(outcome: np.ndarray, classes: np.ndarray, weight: np.ndarray) -> None:
-    counted = outcome if weight.min() > 0 else outcome[weight > 0]
-    if counted.max() == 0 or counted.min() == 1:
-        only = classes[-1 if counted.max() else 0].item()
-        among = "" if len(counted) == len(outcome) else " among the rows of positive weight"
-        raise ValueError(
-            f"y has only one class{among}, {only!r}. A fit needs rows of both classes."
-        )
-
-
-def _classes(y: np.ndarray) -> np.ndarray:
+    active = y if weight.min() > 0 else y[weight > 0]
+    if _are_probabilities(y) or not has_classes:
+        low, high = y.min(), y.max()
+        between = y[np.argmax((y != low) & (y != high))]
+        counted = np.array([active.min(), active.max()] if len(active) else [], y.dtype)
+        values = np.unique(np.append(counted, [low, between, high]).astype(y.dtype))
+        return Summary(values, np.isin(values, counted))
     if y.dtype.kind == "f" and (fraction := y != np.round(y)).any():
         row, outside = np.argmax(fraction), np.argmax((y < 0) | (y > 1))
         raise ValueError(
@@ -65,18 +48,76 @@ def _classes(y: np.ndarray) -> np.ndarray:
             f"{outside}, so it does not hold probabilities. Pass whole numbers or text as "
             "classes, or proportions between 0 and 1."
         )
-    classes = np.unique(y)
-    if len(classes) > 2:
-        rarest = min(classes[:100], key=lambda label: np.count_nonzero(y == label))
+    values = np.unique(y)
+    if len(values) > MOST_CLASSES:
         raise ValueError(
-            f"y has {len(classes)} classes ({listed(classes.tolist())}), but a fit takes two. "
-            f"{rarest.item()!r} first appears in row {np.argmax(y == rarest)}. Recode y."
+            f"y has {len(values):,} classes ({listed(values[:20].tolist())}), and the limit is "
+            f"{MOST_CLASSES:,}. Check that y is the outcome, or merge classes."
+        )
+    return Summary(values, np.isin(values, values if active is y else active))
+
+
+def merged(parts: list[Summary], has_classes: bool) -> Summary:
+    if len(parts) == 1:
+        return parts[0]
+    try:
+        values = np.concatenate([part.values.astype(object) for part in parts])
+        return summarise(
+            _uniform(values), np.concatenate([part.counted for part in parts]), has_classes
+        )
+    except ValueError:
+        found = list(dict.fromkeys(value for part in parts for value in part.values.tolist()))
+        raise ValueError(
+            f"The parts of y do not go together: they hold {listed(found)}. Pass text, whole "
+            f"numbers or proportions throughout, in at most {MOST_CLASSES:,} classes."
+        ) from None
+
+
+def classes_of(summary: Summary, has_classes: bool) -> np.ndarray:
+    """Return the classes; for the caller's own loss, none unless y looks like two."""
+    values, counted = summary.values, summary.values[summary.counted]
+    if not len(counted):
+        raise ValueError("sample_weight is 0 in every row. Give some rows a positive weight.")
+    classes = np.array([0, 1], values.dtype) if _are_probabilities(values) else values
+    if not has_classes:
+        return classes if len(classes) == 2 else classes[:0]
+    if len(counted) == 1 and counted[0] in classes:
+        among = "" if len(values) == 1 else " among the rows of positive weight"
+        raise ValueError(
+            f"y has only one class{among}, {counted[0].item()!r}. A fit needs rows of at least two."
         )
     return classes
 
 
+def outcomes(y: np.ndarray, classes: np.ndarray, has_classes: bool) -> np.ndarray:
+    """Return what the likelihood gets: a probability, or the position of each label's class."""
+    if not has_classes or not len(y) or _are_probabilities(classes):
+        return y.astype(np.float64, copy=False)
+    return np.searchsorted(classes, _uniform(y)).astype(np.float64)
+
+
+def for_transform(y: Array, has_classes: bool) -> tuple[Array, np.ndarray]:
+    """Return outcomes and classes. Numbers that are no good pass through, to be given a status."""
+    if not has_tracer(y):
+        try:
+            classes = classes_of(summarise(y, np.ones(len(y)), has_classes), has_classes)
+            return outcomes(y, classes, has_classes), classes
+        except ValueError:
+            if y.dtype.kind not in "biuf":
+                raise
+    return y, np.array([0, 1], y.dtype)
+
+
+def _are_probabilities(y: np.ndarray) -> bool:
+    return y.dtype.kind in "biuf" and y.min() >= 0 and y.max() <= 1
+
+
 def _uniform(y: np.ndarray) -> np.ndarray:
-    """Return an array of Python objects as all text or all numbers."""
+    """Return the labels as all text or all numbers."""
+    if y.dtype.kind in "biufUST":
+        return y
+    if y.dtype.kind != "O":
+        raise ValueError(f"y has dtype {y.dtype}. Pass numbers, booleans or text.")
     kind = str if any(isinstance(label, str) for label in y) else (Real, np.bool_)
     for row, label in enumerate(y):
         if not isinstance(label, kind):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
+from jaxlogreg._data.finite import require_finite
 from jaxlogreg._fitting import inputs
 from jaxlogreg._precision import float64, is_traced, to_jax
 from jaxlogreg._status import Status, listed
@@ -27,6 +28,7 @@ class Schema:
     classes: tuple[Any, ...]
     class_dtype: str
     has_offset: bool
+    device: str
     custom_loss: bool = False
     inverse_link: Callable[[Array], Array] | None = None
 
@@ -58,6 +60,11 @@ class Model:
     @property
     def converged(self) -> Array:
         return self.status == Status.CONVERGED
+
+    @property
+    def device(self) -> str:
+        """Where the passes over the data ran: "cpu", or "gpu" and the card's name, say."""
+        return self.schema.device
 
     @property
     def message(self) -> Any:
@@ -97,11 +104,11 @@ class Model:
         if has_tracer(X, coef, intercept, offset):
             X, coef, intercept, offset = (to_jax(a, float) for a in (X, coef, intercept, offset))
             return matmul(X, coef) + intercept + offset
-        inputs.require_finite("offset", offset)
-        with np.errstate(invalid="ignore"):
-            logits = X @ np.asarray(coef, np.float64) + np.asarray(intercept)
+        require_finite("offset", offset)
+        with np.errstate(invalid="ignore"), float64():
+            logits = np.asarray(X @ np.array(coef, np.float64)) + np.asarray(intercept)
         if not np.isfinite(logits).all():
-            inputs.require_finite("X", X, self.feature_names)
+            require_finite("X", np.asarray(X), self.feature_names)
         return logits + offset
 
     def predict_log_proba(self, X: Any, *, offset: Any = None) -> Array:
@@ -175,11 +182,12 @@ class Model:
 
     def _matrix(self, X: Any) -> Array:
         names = self.feature_names
-        if self.schema.named and (given := inputs.column_names(X)) is not None:
+        given = inputs.column_names(X) if self.schema.named else None
+        if given is not None:
             if missing := sorted(set(names) - set(given)):
                 raise ValueError(f"X lacks the columns {listed(missing)}. Add them to predict.")
             X = X[list(names)]
-        X = inputs.matrix(X, names if np.shape(X)[1:] == (len(names),) else None)
+        X = inputs.matrix(X, given and names)
         if X.shape[1] != len(names):
             raise ValueError(
                 f"X has {X.shape[1]} columns, but the model was fitted on {len(names)}. "

@@ -1,6 +1,6 @@
 """Set up the caller's own optimizer: its coordinates, its start, and when it may stop."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.objective import Objective, Rows
 from jaxlogreg._solvers.curvature import Curvature
-from jaxlogreg._solvers.first_order import Ascent, Goal, GradientAscent, Optax, OptaxSolver
+from jaxlogreg._solvers.first_order import Ascent, Goal, GradientAscent, OptaxSolver
 from jaxlogreg._solvers.state import Solver, State
 from jaxlogreg._status import Status
 
@@ -32,19 +32,25 @@ class Plan(NamedTuple):
 
 
 def plan(
-    problem: Problem, objective: Objective, source: Any, optimum: State, curvature: Curvature
+    problem: Problem,
+    rows: Rows,
+    objective: Objective,
+    source: Any,
+    optimum: State,
+    curvature: Curvature,
 ) -> Plan:
     """Return how to run `problem.solver`.
 
     Args:
         problem: The call of `fit`.
+        rows: All the rows or, if `source` is given, a sample of them.
         objective: The objective in the coordinates of `optimum` and `curvature`.
-        source: Serves the rows in any coordinates, or None if only a `Table` can.
+        source: Serves the rows in any coordinates. If None, they are copied into a `Table`.
         optimum: Where Newton's method ended. It decides when the optimizer has converged, so
             that the word means the same for every solver, and has no effect on the steps.
         curvature: The Hessian there.
     """
-    choice, rows, basis = problem.solver, problem.rows, objective.basis
+    choice, basis = problem.solver, objective.basis
     assert not isinstance(choice, str)
     raw = isinstance(choice, GradientAscent) or choice.raw
     objective = objective._replace(basis=basis.raw() if raw else _whitened(objective, rows))
@@ -53,8 +59,10 @@ def plan(
         objective, goal = jax.device_get((objective, goal))
     start = problem.start(objective.basis, rows)
     start = 0 * start if raw and problem.init is None else start
-    if isinstance(choice, Optax) or source is None:
+    estimate = jax.tree_util.Partial(_unavailable)
+    if source is None:
         source = Table(_designed(objective.basis, rows))
+        estimate = jax.tree_util.Partial(Table.estimate, source, objective)
 
     solver: Solver
     if isinstance(choice, GradientAscent):
@@ -67,7 +75,7 @@ def plan(
     else:
         n = len(rows.y)
         solver = OptaxSolver(
-            estimate=jax.tree_util.Partial(Table.estimate, source, objective),
+            estimate=estimate,
             factor=jnp.asarray(1 if raw else 1 / rows.weight.sum(), start.dtype),
             key=jax.random.key(choice.seed),
             goal=goal,
@@ -78,6 +86,13 @@ def plan(
         limit = DEFAULT_PASSES if choice.batch_size else DEFAULT_STEPS
     return Plan(
         solver, objective, source, start, limit if problem.max_iter is None else problem.max_iter
+    )
+
+
+def _unavailable(point: Array, index: Array | None) -> NoReturn:
+    raise ValueError(
+        "Minibatches and optax's line searches need X as one array in host memory. For these data, "
+        "use solver='auto', 'lbfgs', or an optimizer without them."
     )
 
 

@@ -16,14 +16,13 @@ MOST_STEPS = 200
 
 
 class Problem(NamedTuple):
-    """A validated call of `fit`.
+    """A validated call of `fit`, apart from its rows.
 
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
         init: The intercept and coefficients to start from, if the caller gave them.
     """
 
-    rows: Rows
     names: tuple[str, ...]
     likelihood: Likelihood
     l2: Array

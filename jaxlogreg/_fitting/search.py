@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlogreg._data.host import Host
+from jaxlogreg._data.source import Source
 from jaxlogreg._fitting.conditioning import triangle
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._fitting.survey import survey
@@ -29,8 +29,8 @@ class Search:
 
     run: Run
 
-    def __init__(self, problem: Problem, report: Callable[[State], None]) -> None:
-        self.problem, self.report, self.source = problem, report, Host(problem.rows)
+    def __init__(self, problem: Problem, source: Source, report: Callable[[State], None]) -> None:
+        self.problem, self.report, self.source = problem, report, source
         self.frame, basis, self.coarse, self.fine = survey(problem, self.source)
         self.objective = Objective(problem.likelihood, basis, problem.l2)
         self.newton = problem.newton(self.coarse.rows)
@@ -83,7 +83,9 @@ class Search:
         if isinstance(self.problem.likelihood, Binary):
             self.newton = self.newton._replace(floor=0 * size)
         size = size + self.newton.floor
-        R = triangle(map(weighted, self.source.chunks()), len(l2)) / np.sqrt(size)
+        R = self.source.gather(triangle(map(weighted, self.source.chunks()), len(l2))) / np.sqrt(
+            size
+        )
         new = self.frame._replace(basis=old, total=size).condition(R, l2)
         if np.array_equal(new.free, old.free) and not new.cancels():
             self.objective = self.objective._replace(basis=new)
@@ -123,7 +125,7 @@ class Search:
         self.point, self.history[-1:] = state.point, history
         self.run = Run(state._replace(n_iter=self._steps), np.array(self.history))
 
-    def _loop(self, solver: Solver, source: Host, start: np.ndarray, limit: int) -> Run:
-        if self.fine is self.source and (segment := source.traceable()):
+    def _loop(self, solver: Solver, source: Source, start: np.ndarray, limit: int) -> Run:
+        if self.fine is self.source and (segment := self.fine.traceable()):
             return sliced_loop(solver, self.objective, segment, start, limit, self.report)
         return python_loop(solver, self.objective, source, start, limit, self.report)

@@ -6,20 +6,19 @@ proportion (Albert and Anderson, 1984). Call a row tied if a_i . v = 0 for every
 separating directions span the null space of the tied rows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxlogreg._data.source import Source
 from jaxlogreg._fitting.conditioning import triangle
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.objective import Objective
 
 ZERO = 1e-10  # Rows and directions have length 1; a margin this small is rounding error.
 ROUNDS = 100
 
 
-def infinite_columns(
-    chunks: Callable[[], Iterator[Rows]], objective: Objective, point: np.ndarray
-) -> np.ndarray:
+def infinite_columns(source: Source, objective: Objective, point: np.ndarray) -> np.ndarray:
     """Return which columns, the intercept first, are non-zero in some separating direction.
 
     The solver's last `point` is the first direction tried. Rows that contradict a direction go
@@ -31,25 +30,29 @@ def infinite_columns(
     shift = np.r_[0, basis.centre] * basis.scale
 
     def signed(hard: bool) -> Iterator[np.ndarray]:
-        for rows in chunks():
+        for rows in source.chunks():
             rows = rows.take((rows.weight > 0) & (((rows.y == 0) | (rows.y == 1)) == hard))
             Z = unmixed.design(rows.X)[:, movable] * np.where(rows.y == 0, -1, 1)[:, None]
             yield Z / np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-300)
 
     direction = (basis.centred(point) / basis.scale)[movable]
-    tied, suspects = triangle(signed(False), len(direction)), np.zeros((0, len(direction)))
+    tied, suspects = (
+        source.gather(triangle(signed(False), len(direction))),
+        np.zeros((0, len(direction))),
+    )
     # Ties hold only as well as the caller's uncentred values were rounded.
     tolerance = 1e-13 + 1e-15 * np.abs(shift[movable]).max()
     for _ in range(ROUNDS):
         space = _null_space(tied, tolerance)
         direction = space @ (space.T @ direction)
         worst, separates = _contradictions(signed(True), space, direction)
+        worst, separates = source.gather(worst), source.gather(np.array([separates])).any()
         if not len(worst):
             return _support(space, movable, shift) & separates
         suspects = np.concatenate([suspects, worst])
         coordinates, strict = _most_separating(suspects @ space)
         direction = space @ coordinates
-        tied, suspects = triangle([tied, suspects[~strict]], len(tied)), suspects[strict]
+        tied, suspects = triangle([tied, suspects[~strict]], len(direction)), suspects[strict]
     return np.zeros_like(movable)
 
 

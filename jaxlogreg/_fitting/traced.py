@@ -22,32 +22,35 @@ from jaxlogreg._solvers.state import RUNNING, Solver, State
 from jaxlogreg._status import Status
 
 
-def solve(problem: Problem) -> Solution:
+def solve(problem: Problem, rows: Rows) -> Solution:
     """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
-    numbers = {name: getattr(problem, name) for name in ("rows", "l2", "init", "tol")}
-    numbers = jax.tree.map(lambda value: to_jax(value, float), numbers)
+    numbers = {name: getattr(problem, name) for name in ("l2", "init", "tol")}
+    narrow = rows.X.dtype == np.float32
+    rows, numbers = jax.tree.map(lambda value: to_jax(value, float), (rows, numbers))
     name = problem.solver if isinstance(problem.solver, str) else None
     static: dict[str, Any] = {
         "names": (),
         "fit_intercept": None,
         "solver": None if name else problem.solver,
     }
-    error = rounding(np.float32 if problem.rows.X.dtype == np.float32 else numbers["l2"].dtype)
-    return _solve(problem._replace(**numbers, **static), name, problem.fit_intercept, error)
+    error = rounding(np.float32 if narrow else rows.X.dtype)
+    return _solve(problem._replace(**numbers, **static), rows, name, problem.fit_intercept, error)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _solve(live: Problem, name: str | None, fit_intercept: bool, error: float) -> Solution:
-    problem = lax.stop_gradient(live)
-    fault = diagnosis.of_inputs(problem)
-    basis = _basis(problem, fault == RUNNING, fit_intercept, error)
-    objective, table = _conditioned(problem, basis)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _solve(
+    live: Problem, live_rows: Rows, name: str | None, fit_intercept: bool, error: float
+) -> Solution:
+    problem, rows = lax.stop_gradient((live, live_rows))
+    fault = diagnosis.of_inputs(problem, rows)
+    basis = _basis(problem, rows, fault == RUNNING, fit_intercept, error)
+    objective, table = _conditioned(problem, rows, basis)
 
     run, end = _built_in(problem, name, objective, table, fault)
-    status = _verdict(problem, objective, table, end)
+    status = _verdict(rows, objective, table, end)
     point, ran_out = run.state.point, run.state.status == RUNNING
     if name is None:
-        plan = optimizers.plan(problem, objective, None, end, end.memory.curvature)
+        plan = optimizers.plan(problem, rows, objective, None, end, end.memory.curvature)
         run = _loop(*plan, fault)
         point = basis.from_raw(*plan.objective.basis.to_raw(run.state.point))
         hopeless = (status == Status.SEPARATED) | (status == Status.NEEDS_X64)
@@ -58,7 +61,7 @@ def _solve(live: Problem, name: str | None, fit_intercept: bool, error: float) -
         status = jnp.where(stopped, np.int32(Status.MAX_ITER), status)
         usable = stopped | (status == Status.CONVERGED)
 
-    objective, table = _conditioned(live, basis)
+    objective, table = _conditioned(live, live_rows, basis)
     optimum = implicit.optimum(point, status == Status.CONVERGED, objective, table)
     # A product, since `where` would turn a failed lane's NaN derivatives into plausible zeros.
     optimum = jnp.where(basis.free, optimum, 0) * jnp.where(usable, 1, jnp.nan)
@@ -68,8 +71,7 @@ def _solve(live: Problem, name: str | None, fit_intercept: bool, error: float) -
     return Solution(intercept, coef, basis.free, status, nll, n_iter, run.history)
 
 
-def _basis(problem: Problem, valid: Array, fit_intercept: bool, error: float) -> Basis:
-    rows = problem.rows
+def _basis(problem: Problem, rows: Rows, valid: Array, fit_intercept: bool, error: float) -> Basis:
     weight, l2 = lanes.pooled(
         rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, problem.l2, jnp.inf)
     )
@@ -81,8 +83,8 @@ def _basis(problem: Problem, valid: Array, fit_intercept: bool, error: float) ->
     return basis._replace(free=jnp.where(alike, basis.free, frame.basis.free))
 
 
-def _conditioned(problem: Problem, basis: Basis) -> tuple[Objective, Table]:
-    table = Table(problem.rows._replace(X=basis.columns(problem.rows.X)))
+def _conditioned(problem: Problem, rows: Rows, basis: Basis) -> tuple[Objective, Table]:
+    table = Table(rows._replace(X=basis.columns(rows.X)))
     return Objective(problem.likelihood, basis, problem.l2), table
 
 
@@ -90,15 +92,16 @@ def _built_in(
     problem: Problem, name: str | None, objective: Objective, table: Table, fault: Array
 ) -> tuple[Run, State]:
     """Return the run as far as `max_iter`, and the state in which Newton's method ends."""
-    newton, start = problem.newton(problem.rows), problem.start(objective.basis, problem.rows)
+    rows = table.rows
+    newton, start = problem.newton(rows), problem.start(objective.basis, rows)
     limited = name is not None and problem.max_iter is not None
     limit: Array = problem.max_iter if limited else MOST_STEPS
     if problem.init is not None and not limited:  # A wild start must not decide the outcome.
-        usual = problem._replace(init=None).start(objective.basis, problem.rows)
+        usual = problem._replace(init=None).start(objective.basis, rows)
         theirs, ours = (table.estimate(objective, point, None).value for point in (start, usual))
         start = select(theirs <= ours, start, usual)
     elif not limited:
-        weight, rows = table.rows.weight, table.rows._replace(weight=None)
+        weight, rows = rows.weight, rows._replace(weight=None)
         start = lanes.shared_start(
             start, jnp.where(fault == RUNNING, weight, 0), objective, Table(rows)
         )
@@ -125,10 +128,10 @@ def _loop(
     return compiled_loop(solver, objective, table, solver.init(start)._replace(status=fault), limit)
 
 
-def _verdict(problem: Problem, objective: Objective, table: Table, end: State) -> Array:
+def _verdict(rows: Rows, objective: Objective, table: Table, end: State) -> Array:
     status = end.status
-    if problem.l2.dtype == np.float32:
-        rounded = diagnosis.rounding_matters(objective, problem.rows, table.rows, end)
+    if rows.X.dtype == np.float32:
+        rounded = diagnosis.rounding_matters(objective, rows, table.rows, end)
         doubtful = ((status == Status.CONVERGED) & rounded) | (status == Status.STALLED)
         status = jnp.where(doubtful, np.int32(Status.NEEDS_X64), status)
     flat = (end.status == Status.SINGULAR) | (end.status == RUNNING)

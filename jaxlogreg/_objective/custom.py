@@ -1,5 +1,6 @@
 """The caller's own loss, as a likelihood whose derivatives come from autodiff."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._objective.likelihood import Terms
 
 
@@ -34,7 +35,7 @@ class Custom:
 
     @classmethod
     def of(cls, loss: Callable[[Array, Array], Array], y_dtype: Any) -> "Custom":
-        traced, logit, y = trace(loss, y_dtype)
+        traced, logit, y = _trace(loss, y_dtype)
         constants = list(traced.consts)
         shapes = [jax.ShapeDtypeStruct(jnp.shape(c), jnp.result_type(c)) for c in constants]
         unnamed = _Program("", traced.jaxpr, y.dtype)
@@ -59,7 +60,15 @@ class Custom:
         return jnp.nan_to_num(jnp.sum(jnp.abs(residual) + jnp.abs(curvature)), posinf=0)
 
 
-def trace(loss: Callable[[Array, Array], Array], y_dtype: Any) -> tuple[Any, Any, Any]:
+def closes_over_tracer(loss: Callable[[Array, Array], Array]) -> bool:
+    """Return whether the loss reads a value that `grad` or `vmap` is tracing."""
+    for y_dtype in (int, float, bool):  # The type of y is not known yet.
+        with contextlib.suppress(Exception):
+            return has_tracer(_trace(loss, y_dtype)[0].consts)
+    return False
+
+
+def _trace(loss: Callable[[Array, Array], Array], y_dtype: Any) -> tuple[Any, Any, Any]:
     """Return the loss as a closed jaxpr, and the types of its two arguments."""
     logit = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(float))
     y = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(y_dtype))

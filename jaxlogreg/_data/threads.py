@@ -1,0 +1,42 @@
+"""Keeping the host's cores busy."""
+
+import collections
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg._precision import float64
+
+
+def cores() -> int:
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return len(usable) if usable else os.cpu_count() or 1
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """Compute in float64 on the CPU, whatever the default device. It holds for one thread."""
+    with float64(), jax.default_device(_cpu()):
+        yield
+
+
+def ahead(results: Iterator[Any]) -> Iterator[Any]:
+    """Yield JAX results as NumPy arrays, with the next ones already started so no core waits."""
+    started = collections.deque(itertools.islice(results, 2))
+    while started:
+        started.extend(itertools.islice(results, 1))
+        yield jax.tree.map(np.asarray, started.popleft())
+
+
+@functools.cache
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS has left the CPU out.
+        return jax.local_devices()[0]

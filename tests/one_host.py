@@ -1,0 +1,48 @@
+"""One of the two processes of test_devices.py. It prints what each fit gave."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+from support import sample
+
+import jaxlogreg as jlr
+
+
+def main(address, count, index):
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    X, y = sample(30_000)
+    mine = slice(100) if index else slice(100, None)
+    with_nan, rare = X[mine].copy(), np.c_[X[:, :2], np.arange(len(y)) == 3]
+    with_nan[5, 1] = np.nan if index else 0
+    cases = {
+        "NaN in one": {"X": with_nan},
+        "uneven, one class each": {"X": X[y == index], "y": np.full(sum(y == index), "ab"[index])},
+        "bad option in one": {"l2": -index},
+        "one has no rows": {"X": X[: index * len(y)], "y": y[: index * len(y)]},
+        "different penalties": {"l2": index},
+        "different columns": {"X": X[mine, index:]},
+        "one streams": {"X": jlr.Stream(lambda: [(X[mine], y[mine])]), "y": None} if index else {},
+        "separated": {"X": rare[mine]},
+        "alone": {"across_hosts": False},
+    }
+    results = {}
+    for name, options in cases.items():
+        try:
+            results[name] = jlr.fit(
+                **{"X": X[mine], "y": y[mine], "across_hosts": True} | options
+            ).coef.tolist()
+        except ValueError as error:
+            results[name] = str(error)
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -22,8 +22,9 @@ from speed import GAP, TOLERANCES, objective
 import jaxlogreg as jlr
 from jaxlogreg._data.device import Device
 from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.objective import Objective
 
 
 def torch_lbfgs(X: jax.Array, y: jax.Array, tol: float) -> tuple[Any, Any]:

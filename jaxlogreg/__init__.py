@@ -6,6 +6,7 @@ from jaxlogreg._checking.report import Report
 from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._fitting.model import Model
+from jaxlogreg._fitting.path import Path, fit_path
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
 from jaxlogreg._status import (
     AliasWarning,
@@ -22,6 +23,7 @@ __all__ = [
     "GradientAscent",
     "Model",
     "Optax",
+    "Path",
     "Report",
     "SeparationError",
     "Status",
@@ -29,5 +31,6 @@ __all__ = [
     "check_gradient",
     "core",
     "fit",
+    "fit_path",
     "testing",
 ]

@@ -16,8 +16,9 @@ from support import estimates, sample, sharded
 import jaxlogreg as jlr
 from jaxlogreg._data import device
 from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.objective import Objective
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 

@@ -7,7 +7,7 @@ from support import estimates, sample
 
 import jaxlogreg as jlr
 from jaxlogreg._data.host import Host
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 
 N = 100_000
 

@@ -12,8 +12,9 @@ from jaxlogreg._data.sample import Sample
 from jaxlogreg._data.segment import segment_rows
 from jaxlogreg._data.table import Table
 from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg.testing import examples, labels, reals
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -70,7 +71,7 @@ def terms_and_autodiff(logits, y):
         return core.nll(z[None], np.ones((1, 1)), y[None])
 
     functions = loss, jax.grad(loss), jax.hessian(loss)
-    return Binary().terms(logits, y), [jax.vmap(function)(logits, y) for function in functions]
+    return Binary().terms(logits, y)[:3], [jax.vmap(function)(logits, y) for function in functions]
 
 
 @given(reals(8, 3) | reals(8, 700), labels(8))

@@ -14,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlogreg._arrays import Array
 from jaxlogreg._data.segment import block_rows, segment_rows, sum_of_blocks
 from jaxlogreg._data.source import Resident
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows
+from jaxlogreg._objective.objective import Objective
 
 BY_ROWS, EVERYWHERE = PartitionSpec("rows"), PartitionSpec()
 # A fit reads X about 8 times and a transfer once, but a GPU also compiles its own programs.
@@ -42,7 +43,7 @@ class Device(Resident):
     def __init__(self, rows: Rows, names: Sequence[str] | None = None) -> None:
         super().__init__(rows, names)
         X, self._shards = rows.X, _row_shards(rows.X)
-        devices = [shard.device for shard in self._shards]
+        devices: list[Any] = [shard.device for shard in self._shards]
         count = f"{len(devices)} x " if len(devices) > 1 else ""
         self.place = count + " ".join(dict.fromkeys([devices[0].platform, devices[0].device_kind]))
         # The caller's mesh may have explicit axes, and others that X is merely repeated over.
@@ -56,8 +57,8 @@ class Device(Resident):
         n, d = self._shards[0].shape
         self._block = min(n, block_rows(d) if devices[0].platform == "cpu" else max(n // 16, 4096))
 
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
-        block = self._block if order == 1 else min(self._block, 2**16)
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
+        block = min(self._block, 2**16) if order == 2 else self._block
         return jax.device_get(_total(self._placed, objective, point, order, block, self._mesh))
 
     def distances(self, centre: Array, scale: Array) -> np.ndarray:
@@ -92,7 +93,7 @@ def _row_shards(X: jax.Array) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _total(
-    rows: Rows, objective: Objective, point: Array, order: int, size: int, mesh: Mesh
+    rows: Rows, objective: Objective, point: Array, order: Order, size: int, mesh: Mesh
 ) -> Evaluation:
     def local(rows: Rows, objective: Objective, point: Array) -> Evaluation:
         n = len(rows.y)

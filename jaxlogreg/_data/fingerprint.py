@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 
 
 def fingerprint(rows: Rows) -> int:

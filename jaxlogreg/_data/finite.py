@@ -4,10 +4,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 
-def require_finite(name: str, values: np.ndarray, names: Sequence[str] | None = None) -> None:
-    require_finite_rows(name, [values], names)
+def require_finite(name: str, values: Any, names: Sequence[str] | None = None) -> None:
+    """Raise an error that counts the bad values, and locates the first. `values` may be CSR."""
+    if not sparse.issparse(values):
+        require_finite_rows(name, [np.asarray(values)], names)
+    elif len(bad := np.flatnonzero(~np.isfinite(values.data))):
+        row = np.searchsorted(values.indptr, bad[0], side="right") - 1
+        raise not_finite(name, len(bad), place((row, values.indices[bad[0]]), names))
 
 
 def require_finite_rows(

@@ -13,7 +13,9 @@ from jaxlogreg._data import segment
 from jaxlogreg._data.segment import Segment
 from jaxlogreg._data.source import Resident
 from jaxlogreg._data.threads import ahead, cores, on_cpu
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
+from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
+from jaxlogreg._objective.objective import Objective
 
 
 class Host(Resident):
@@ -32,12 +34,22 @@ class Host(Resident):
     def chunks(self) -> Iterator[Rows]:
         return (self._chunk(first) for first in self._firsts)
 
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         return self._fold(lambda part: segment.total(part, objective, point, order), add)
 
     def distances(self, centre: Array, scale: Array) -> np.ndarray:
         parts = self._fold(lambda part: [segment.distances(part, centre, scale)], operator.add)
         return np.concatenate(parts)[: self.n_rows]
+
+    def drift(self, objective: Objective, step: Array) -> float:
+        """Return the most that `step` moves a logit."""
+        intercept, coef = objective.to_raw(step)
+        return np.abs(self.rows.X @ coef + intercept)[self.rows.weight > 0].max()
+
+    def picked(self, basis: Basis, index: np.ndarray) -> Array:
+        """Return a copy of some columns, in the coordinates of a basis that mixes none."""
+        few = Basis(basis.centre[index], basis.scale[np.r_[0, 1 + index]], basis.free)
+        return few.columns(self.rows.X.take(index, axis=1))
 
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))

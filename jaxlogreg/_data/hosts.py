@@ -16,8 +16,9 @@ from jax.experimental.multihost_utils import process_allgather
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._data.sample import Sample, joined
-from jaxlogreg._data.source import Source
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
+from jaxlogreg._data.source import Sampled
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
+from jaxlogreg._objective.objective import Objective
 
 
 class SharedError(ValueError):
@@ -46,10 +47,10 @@ def failing_together() -> Iterator[None]:
         raise
 
 
-class AcrossHosts(Source):
+class AcrossHosts(Sampled):
     """The rows of every process, given this one's."""
 
-    def __init__(self, local: Source) -> None:
+    def __init__(self, local: Sampled) -> None:
         self._local = local
         counts, dtypes = zip(*exchange("size", (local.n_rows, local.dtype)), strict=True)
         self.n_rows, self.dtype = (
@@ -58,7 +59,7 @@ class AcrossHosts(Source):
         )
         self.place = f"{local.place}, in each of {len(counts)} processes"
 
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         return functools.reduce(
             add, exchange(f"total {order}", self._local.total(objective, point, order))
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, namespace
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 
 PILOT = 1024
 
@@ -88,9 +88,13 @@ def importance(rows: Rows, distances: np.ndarray) -> np.ndarray:
     # Beyond the cap a row is all but certain to be drawn, and would only crowd out others.
     result = np.clip(distances, d / 2, 1000 * d, out=distances)
     result *= rows.weight
-    for rare in (rows.y > 0.5, rows.y < 0.5):
-        if 0 < (count := np.count_nonzero(rare)) < len(rare) / 10:
-            result[rare] *= len(rare) / (4 * count)
+    classes = (rows.y.clip(0, 1000) + 0.5).astype(np.intp)
+    counts = np.bincount(classes)
+    if (
+        len(classes)
+        and (boost := len(classes) / (4 * len(counts) * np.maximum(counts, 1))).max() > 1
+    ):
+        result *= np.maximum(boost, 1)[classes]
     return result
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import QUICK_COMPILE, Array
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
+from jaxlogreg._objective.objective import Objective
 
 ALIGNMENT = 64  # JAX shares a host buffer that starts on such a byte, and copies any other.
 LARGEST_BLOCK = 1024
@@ -25,7 +26,7 @@ def block_rows(n_columns: int) -> int:
 
 def segment_rows(n_columns: int) -> int:
     """Return the rows in a segment. Its fixed size lets one program serve any row count."""
-    return min(64 * block_rows(n_columns), 2**15)
+    return min(max(64 * block_rows(n_columns), LARGEST_BLOCK), 2**15)
 
 
 @jax.tree_util.register_dataclass
@@ -58,9 +59,9 @@ class Segment:
             X = _slice(self.memory, self.start + first, size, axis=1).T
         return Rows(X, *(_slice(v, first, size) for v in self.vectors))
 
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         # A Hessian is bound by arithmetic, which larger blocks do better.
-        size = block_rows(self.n_columns if order == 1 else min(self.n_columns, 50))
+        size = block_rows(min(self.n_columns, 50) if order in (2, "shared") else self.n_columns)
         return sum_of_blocks(
             lambda first: self.block(first, size), self.count, size, objective, point, order
         )
@@ -85,7 +86,7 @@ def sum_of_blocks(
     size: int,
     objective: Objective,
     point: Array,
-    order: int,
+    order: Order,
 ) -> Evaluation:
     """Return the total over the first `count` rows; `block(first)` gives `size` of them."""
 

@@ -8,7 +8,8 @@ import numpy as np
 from jaxlogreg._arrays import Array
 from jaxlogreg._data.finite import require_finite_rows
 from jaxlogreg._data.sample import PILOT, Reservoir, Sample, importance, scattered
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows
+from jaxlogreg._objective.objective import Objective
 
 
 class Source(ABC):
@@ -24,16 +25,8 @@ class Source(ABC):
     place = "cpu"
 
     @abstractmethod
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         """Return the sum over all rows, as NumPy arrays."""
-
-    @abstractmethod
-    def pilot(self) -> Rows:
-        """Return about a thousand finite rows of positive weight, from all over the table."""
-
-    @abstractmethod
-    def draw(self, size: int, centre: Array, scale: Array) -> Sample:
-        """Return a sample that favours rows far from `centre`, and raise if any is not finite."""
 
     @abstractmethod
     def chunks(self) -> Iterator[Rows]:
@@ -44,7 +37,19 @@ class Source(ABC):
         return part
 
 
-class Resident(Source):
+class Sampled(Source):
+    """A source that samples can be drawn from."""
+
+    @abstractmethod
+    def pilot(self) -> Rows:
+        """Return about a thousand finite rows of positive weight, from all over the table."""
+
+    @abstractmethod
+    def draw(self, size: int, centre: Array, scale: Array) -> Sample:
+        """Return a sample that favours rows far from `centre`, and raise if any is not finite."""
+
+
+class Resident(Sampled):
     """A source whose rows can be read in any order. All but X are NumPy arrays."""
 
     def __init__(self, rows: Rows, names: Sequence[str] | None = None) -> None:

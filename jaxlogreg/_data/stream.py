@@ -14,12 +14,13 @@ from jaxlogreg._data import segment
 from jaxlogreg._data.fingerprint import fingerprint
 from jaxlogreg._data.sample import Reservoir, Sample, importance
 from jaxlogreg._data.segment import Segment
-from jaxlogreg._data.source import Source
+from jaxlogreg._data.source import Sampled
 from jaxlogreg._data.threads import cores, on_cpu
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows, add
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
+from jaxlogreg._objective.objective import Objective
 
 
-class Streamed(Source):
+class Streamed(Sampled):
     """A source over batches of any sizes.
 
     Args:
@@ -36,7 +37,7 @@ class Streamed(Source):
     def pilot(self) -> Rows:
         return self._pilot
 
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         parts = self._pass(lambda part: segment.total(part, objective, point, order))
         return functools.reduce(add, (total for _, total in parts))
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._objective.objective import Evaluation, Objective, Rows
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows
+from jaxlogreg._objective.objective import Objective
 
 
 class Table(NamedTuple):
@@ -16,12 +17,12 @@ class Table(NamedTuple):
     rows: Rows
 
     @functools.partial(jax.jit, static_argnames="order")
-    def total(self, objective: Objective, point: Array, order: int) -> Evaluation:
+    def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         return objective.over(self.rows, point, order)
 
     def estimate(self, objective: Objective, point: Array, index: Array | None) -> Evaluation:
         """Return the whole objective as estimated from some rows, or from all if index is None."""
-        point = jnp.where(objective.basis.free, point, 0)
+        point = jnp.where(objective.free, point, 0)
         part = self if index is None else Table(self.rows.take(index))
         boost = len(self.rows.y) / len(part.rows.y)
         total = jax.tree.map(lambda sum_: boost * sum_, part.total(objective, point, 1))

@@ -1,17 +1,18 @@
 """The caller's stream of batches, checked, counted and turned into a source."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from jaxlogreg._data.finite import require_finite
 from jaxlogreg._data.sample import PILOT, Reservoir
 from jaxlogreg._data.stream import Streamed
 from jaxlogreg._fitting import inputs, labels
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Stream:
             rows, but in any order and in batches of any sizes. A buffer may be refilled.
     """
 
-    make_batches: Callable[[], Iterable[tuple[Any, ...]]]
+    make_batches: Callable[[], Iterable[Sequence[Any]]]
 
     def __post_init__(self) -> None:
         if not callable(self.make_batches):
@@ -45,22 +46,21 @@ def of_arrays(X: np.ndarray, *vectors: Any) -> Stream:
         lambda: (
             [a if a is None else a[i : i + size] for a in parts] for i in range(0, len(X), size)
         )
-    )  # type: ignore[misc]
+    )
 
 
 class Census:
     """What the first reading of a stream finds. It checks every value.
 
     Attributes:
-        given_names: The columns' names, if the batches have any.
         labels: A few rows of y and their weights, which stand for all the others.
     """
 
     def __init__(self, stream: Stream, has_classes: bool) -> None:
         self._stream, self._has_classes, self._reservoir = stream, has_classes, Reservoir(PILOT)
-        self.given_names: tuple[str, ...] | None = None
-        self.n_columns: int | None = None
-        self.n_rows, self.has_offset, self.dtype = 0, False, np.dtype(np.float32)
+        self.columns: Any = None
+        self.n_rows = 0
+        self.dtype: np.dtype[Any] = np.dtype(np.float32)
         self.labels: list[labels.Summary] = []
         for _ in self._each(self._count):
             self.labels = [labels.merged(self.labels, has_classes)]
@@ -74,7 +74,7 @@ class Census:
         return Streamed(read, pilot, self.n_rows, self.dtype)
 
     def _count(self, rows: Rows) -> None:
-        require_finite("X", rows.X, self.given_names)
+        require_finite("X", rows.X, self.columns.given_names)
         inputs.require_vectors(rows)
         self.labels.append(labels.summarise(rows.y, rows.weight, self._has_classes))
         self._reservoir.add((rows.weight > 0) * 1.0, rows._replace(y=rows.weight).take)
@@ -96,17 +96,18 @@ class Census:
     def _rows(self, batch: Any) -> Rows | None:
         if not isinstance(batch, tuple | list) or not 2 <= len(batch) <= 4:
             raise ValueError("A batch must be a tuple of X and y, then any weights and offset.")
-        X, y, weight, offset = (*batch, None, None)[:4]
+        X, y, *more = batch
+        weight, offset = (*more, None, None)[:2]
+        if sparse.issparse(X):
+            raise ValueError("It is sparse. Stack the batches, and pass one sparse matrix to fit.")
         if len(X) == 0 == len(y):
             return None
-        rows, names = inputs.rows(X, y, weight, offset)
-        found = names, rows.X.shape[1], offset is not None
-        if self.n_columns is None:
-            self.given_names, self.n_columns, self.has_offset = found
-        if found != (self.given_names, self.n_columns, self.has_offset):
+        rows, columns = inputs.arrays(X, y, weight, offset)
+        self.columns = self.columns or columns
+        if columns != self.columns:
             raise ValueError(
-                f"It differs from the first batch, which had {self.n_columns} columns and "
-                f"{'an' if self.has_offset else 'no'} offset. Give every batch the same columns, "
-                "in the same order."
+                f"It differs from the first batch, which had {self.columns.width} columns and "
+                f"{'an' if self.columns.has_offset else 'no'} offset. Give every batch the same "
+                "columns, in the same order."
             )
         return rows._replace(X=np.asarray(rows.X))

@@ -14,7 +14,7 @@ from jax import lax
 from jaxlogreg._arrays import Array, matmul, namespace, select
 from jaxlogreg._data.sample import scattered
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 
 OUTLIER = 100  # Rows further out than this many spreads are pulled in when choosing coordinates.
 ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new.
@@ -62,12 +62,16 @@ class Frame(NamedTuple):
             share = share / xp.maximum(1, xp.abs(Z).max(axis=1) / OUTLIER)
         return Z * share[:, None] * self.basis.free
 
-    def condition(self, A: Array, l2: Array) -> Basis:
+    def condition(self, A: Array, l2: Array, l1: Array = None) -> Basis:
         """Return coordinates in which A'A, with the penalty, is well conditioned.
 
         Columns are always scaled. They are also mixed, which makes a pass as dear as a Hessian,
-        only if their Gram matrix would lose half its digits.
+        only if their Gram matrix would lose half its digits, and never under an L1 penalty.
         """
+        if l1 is not None:
+            bare = (l1 == 0) & (l2 == 0)  # Only these can be aliased.
+            free = self.condition(A * bare, ~bare * self.total).free
+            return self.basis._replace(free=free)
         xp = namespace(A, l2)
         centre, scale, free, *_ = self.basis
         gram, ridge = matmul(A.T, A), xp.sqrt(l2 / self.total) * scale

@@ -1,18 +1,22 @@
 """An ordinary call of `fit`: float64, and an exception for whatever has no answer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from jaxlogreg._data.host import Host
+from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._data.source import Source
 from jaxlogreg._data.table import Table
 from jaxlogreg._data.threads import on_cpu
 from jaxlogreg._fitting import optimizers
-from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
+from jaxlogreg._fitting.problem import MOST_PARAMETERS, MOST_STEPS, Problem, Solution
 from jaxlogreg._fitting.progress import progress
 from jaxlogreg._fitting.search import Search
 from jaxlogreg._fitting.separation import infinite_columns
-from jaxlogreg._objective.likelihood import Binary
-from jaxlogreg._solvers.drivers import python_loop, sliced_loop
+from jaxlogreg._objective.custom import Custom
+from jaxlogreg._solvers.drivers import Report, python_loop, sliced_loop
 from jaxlogreg._solvers.first_order import Optax
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
 
@@ -24,34 +28,60 @@ CUSTOM_HINT = (
 
 def solve(problem: Problem, source: Source) -> tuple[Solution, str]:
     """Return the solution, and what to warn of if the caller's own limits stopped it short."""
-    # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
-    with on_cpu(), progress() as report, np.errstate(all="ignore"):
+    with _solving() as report:
         if isinstance(problem.solver, str):
-            return _built_in(Search(problem, source, report))
+            solution = _built_in(Search(problem, source, report))
+            return solution, "" if solution.status == Status.CONVERGED else Status.MAX_ITER.message
+        if isinstance(source, Matrix):
+            raise ValueError(
+                "Your own optimizer needs a dense X. For a sparse one, use solver='auto'."
+            )
         return _callers_own(problem, Search(problem._replace(init=None), source, report))
 
 
-def _built_in(search: Search) -> tuple[Solution, str]:
-    limit = search.problem.max_iter
-    search.minimise(MOST_STEPS if limit is None else limit)
+def solve_along(problems: list[Problem], source: Source) -> list[Solution]:
+    """Return the solutions of problems that differ only in their penalties."""
+    solutions: list[Solution] = []
+    with _solving() as report:
+        search = None
+        for problem in problems:
+            if search is None or not problem.is_like(search.problem):
+                init = solutions[-1][:2] if solutions else None
+                search = Search(problem._replace(init=init), source, report)
+            search.repenalise(problem)
+            solutions.append(_built_in(search))
+    return solutions
+
+
+@contextmanager
+def _solving() -> Iterator[Report]:
+    # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
+    with on_cpu(), progress() as report, np.errstate(all="ignore"):
+        yield report
+
+
+def _built_in(search: Search) -> Solution:
+    problem, limit = search.problem, search.problem.max_iter
+    search.minimise(search.most_steps if limit is None else limit)
     if limit is None or search.status != Status.MAX_ITER:
         _finish(search, limit or 2 * MOST_STEPS)
     solution = Solution.of(search.objective, search.run)
     if search.converged:
-        return solution, ""
+        return solution
     if limit is not None and search.status == Status.MAX_ITER:
         if _can_separate(search):  # An iterate on its way to infinity is no answer.
-            search.exact_newton(limit + MOST_STEPS)
+            search.exact(limit + MOST_STEPS) if search.route == "hessian" else search.minimise(
+                limit + MOST_STEPS
+            )
             _require_overlap(search)
-        return solution, Status.MAX_ITER.message
-    if search.problem.init is not None:  # A wild start may be all that is wrong.
-        return _built_in(Search(search.problem._replace(init=None), search.source, search.report))
+        return solution
+    if search.route == "matrix-free" and problem.size <= MOST_PARAMETERS:
+        return _built_in(Search(problem, search.source, search.report, "hessian"))
+    if problem.init is not None:  # A wild start may be all that is wrong.
+        return _built_in(Search(problem._replace(init=None), search.source, search.report))
     cause = Status.SINGULAR if search.status == Status.SINGULAR else Status.STALLED
-    built_in = isinstance(search.problem.likelihood, Binary)
-    raise ConvergenceError(
-        f"The fit stopped after {solution.n_iter} steps. {cause.message}"
-        + ("" if built_in else CUSTOM_HINT)
-    )
+    hint = CUSTOM_HINT if isinstance(problem.likelihood, Custom) else ""
+    raise ConvergenceError(f"The fit stopped after {solution.n_iter} steps. {cause.message}{hint}")
 
 
 def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
@@ -83,15 +113,15 @@ def _callers_own(problem: Problem, search: Search) -> tuple[Solution, str]:
 def _finish(search: Search, limit: int) -> None:
     """Rule out separation, then give a stubborn fit better coordinates."""
     _require_overlap(search)
-    for _ in range(3):
+    for _ in range(3 if search.route == "hessian" else 0):
         if not search.converged and np.isfinite(search.run.state.value):
             search.recondition()
-            search.exact_newton(limit)
+            search.exact(limit)
 
 
 def _can_separate(search: Search) -> bool:
-    likelihood, basis, l2 = search.objective
-    return isinstance(likelihood, Binary) and bool((basis.free & (l2 == 0))[1:].any())
+    objective = search.objective
+    return not isinstance(objective.likelihood, Custom) and bool(objective.unpenalised[1:].any())
 
 
 def _require_overlap(search: Search) -> None:

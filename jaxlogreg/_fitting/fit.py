@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._data import hosts
@@ -24,11 +25,13 @@ def fit(
     y: Any = None,
     *,
     l2: Any = 0.0,
+    l1: Any = 0.0,
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
     loss: Callable[[Array, Array], Array] | None = None,
     inverse_link: Callable[[Array], Array] | None = None,
+    n_classes: int | None = None,
     solver: Any = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
@@ -37,20 +40,22 @@ def fit(
 ) -> Model:
     """Return the logistic regression that minimises
 
-        sum_i w_i NLL(intercept + x_i . coef + offset_i, y_i) + l2 / 2 * |coef|^2.
+        sum_i w_i NLL(intercept + x_i . coef + offset_i, y_i) + l2 / 2 * |coef|^2 + l1 * |coef|_1.
 
     Under jit, vmap or grad, nothing is raised for bad values: see the model's `status`.
 
     Args:
-        X: One row per observation, shape (n, d), in any units: an array on any device, the
-            path of a .npy file, or a `Stream`.
-        y: Two classes of any labels, or proportions between 0 and 1, shape (n,).
+        X: One row per observation, shape (n, d), in any units: an array on any device, a
+            SciPy sparse matrix, the path of a .npy file, or a `Stream`.
+        y: Classes of any labels, or proportions between 0 and 1, shape (n,).
         l2: The ridge penalty, one number or one per column. It is scikit-learn's 1 / C.
+        l1: The lasso penalty, likewise. Coefficients that it removes are exactly 0.
         sample_weight: How many times each row counts, shape (n,).
         offset: A known term added to each logit, shape (n,).
         fit_intercept: Whether to fit an intercept. It is never penalised.
         loss: Your own loss for one row, `loss(logit, y)`, written in JAX. It gets y unchanged.
         inverse_link: With `loss`, the function from a logit to a probability.
+        n_classes: Needed only if y is traced and has more than two classes, 0 to n_classes - 1.
         solver: "auto", "newton", "lbfgs", a `GradientAscent`, an optax optimizer, or an `Optax`.
         tol: The relative objective gap to stop at; by default 1e-16, or 1e-9 in float32.
         max_iter: Stop after this many steps, with a warning, converged or not.
@@ -68,60 +73,74 @@ def fit(
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """
-    options = Options(l2, fit_intercept, loss, inverse_link, solver, tol, max_iter, init)
+    options = Options(
+        l2, l1, fit_intercept, loss, inverse_link, n_classes, solver, tol, max_iter, init
+    )
     with hosts.failing_together() if across_hosts else contextlib.nullcontext():
-        data = inputs.opened(X), y, sample_weight, offset
-        if is_traced(data) or options.has_tracer():
-            return _fit_traced(data, options, across_hosts)
+        if options.has_tracer() or is_traced(X, y, sample_weight, offset):
+            if across_hosts or isinstance(X, Stream) or sparse.issparse(X):
+                raise ValueError(
+                    "Sparse matrices, streams and across_hosts run outside jit, vmap and grad, "
+                    "sparse ones on the CPU. Call fit outside the transform, or pass a dense X."
+                )
+            return _fit_traced(inputs.arrays(X, y, sample_weight, offset), options)
         with float64():
-            model, shortfall = _fit_eagerly(data, options, across_hosts)
+            model, shortfall = _fit_eagerly(
+                intake.gathered(X, y, sample_weight, offset), options, across_hosts
+            )
+    warn_of(model, shortfall)
+    return model
+
+
+def warn_of(model: Model, shortfall: str) -> None:
     if model.is_aliased.any():
         warnings.warn(
             f"Aliased columns were given the coefficient 0: {listed(model.aliased)}. To within "
             "rounding, each is a combination of the intercept and earlier columns. Drop them, "
             "or pass l2= to share the effect.",
             AliasWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     if shortfall:
         message = f"Not converged after {model.n_iter} steps. {shortfall}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return model
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def finished_model(solution: Solution, data: intake.Data, options: Options) -> Model:
+    solution = solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
+    return _model(solution, data.columns, data.classes, options, data.source.place)
 
 
 def _fit_eagerly(
-    data: tuple[Any, Any, Any, Any], options: Options, across_hosts: bool
+    given: inputs.Arrays | Stream, options: Options, across_hosts: bool
 ) -> tuple[Model, str]:
-    source, columns, classes, y_dtype = intake.read(*data, options.loss is None, across_hosts)
-    problem = options.problem(columns.names, y_dtype, transformed=False)
+    data = intake.read(given, options, across_hosts)
+    problem = options.problem(data.columns, data.classes, data.y_dtype)
     if across_hosts:
-        settings = problem.l2.tolist(), problem.fit_intercept, problem.tol, problem.max_iter
-        if any(theirs != settings for theirs in hosts.exchange("options", settings)):
+        settings = problem.l2, problem.l1, problem.fit_intercept, problem.tol, problem.max_iter
+        if (
+            len(set(hosts.exchange("options", repr([np.asarray(s).tolist() for s in settings]))))
+            > 1
+        ):
             raise ValueError("The processes were given different options. Pass the same to each.")
-    solution, shortfall = eager.solve(problem, source)
+    solution, shortfall = eager.solve(problem, data.source)
     if across_hosts:  # Processors of different kinds may differ in the last bits.
         solution = hosts.exchange("solution", solution)[0]
-    solution = solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
-    return _model(solution, columns, classes, options, source.place), shortfall
+    return finished_model(solution, data, options), shortfall
 
 
-def _fit_traced(data: tuple[Any, Any, Any, Any], options: Options, across_hosts: bool) -> Model:
-    if across_hosts or isinstance(data[0], Stream):
-        raise ValueError(
-            "Streams and across_hosts cannot be traced. Fit them outside jit, vmap and grad."
-        )
-    rows, names = inputs.rows(*data)
+def _fit_traced(given: inputs.Arrays, options: Options) -> Model:
+    rows, columns = given.rows, given.columns
     if not len(rows.y):
         raise ValueError("X has no rows. A fit needs rows of at least two classes.")
-    columns = intake.Columns(rows.X.shape[1], names, data[3] is not None)
-    outcome, classes = labels.for_transform(rows.y, options.loss is None)
-    problem = options.problem(columns.names, rows.y.dtype, transformed=True)
+    outcome, classes = labels.for_transform(rows.y, options.loss is None, options.n_classes)
+    problem = options.problem(columns, classes, rows.y.dtype, transformed=True)
     solution = traced.solve(problem, rows._replace(y=outcome))
     return _model(solution, columns, classes, options, jax.default_backend())
 
 
 def _model(
-    solution: Solution, columns: intake.Columns, classes: np.ndarray, options: Options, device: str
+    solution: Solution, columns: inputs.Columns, classes: np.ndarray, options: Options, device: str
 ) -> Model:
     schema = Schema(
         names=columns.names,

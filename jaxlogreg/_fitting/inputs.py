@@ -1,19 +1,45 @@
 """The caller's arrays, checked. Every error says what is wrong, where, and what to do."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._data.device import stays_on_device
 from jaxlogreg._data.finite import place, require_finite
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._precision import float64
 from jaxlogreg._status import listed
+
+
+class Columns(NamedTuple):
+    """What all parts of the data must agree on."""
+
+    width: int
+    given_names: tuple[str, ...] | None
+    has_offset: bool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.given_names or _unnamed(self.width)
+
+
+class Arrays(NamedTuple):
+    """The caller's data, with their shapes checked."""
+
+    rows: Rows
+    columns: Columns
+
+
+@functools.lru_cache(maxsize=4)
+def _unnamed(width: int) -> tuple[str, ...]:
+    return tuple(f"x{j}" for j in range(width))
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:
@@ -38,15 +64,15 @@ def opened(values: Any) -> Any:
         return jnp.from_dlpack(values.detach().contiguous())
 
 
-def rows(X: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Rows, tuple[str, ...] | None]:
-    """Return the arguments with their shapes checked, and the columns' names if X has any."""
+def arrays(X: Any, y: Any, sample_weight: Any, offset: Any) -> Arrays:
     names = column_names(X)
     X = matrix(X, names)
+    n, d = X.shape
     if y is None:
         raise ValueError("y is missing. Pass one outcome for each row of X.")
-    y = per_row("y", y, len(X))
-    weight = numbers_per_row("sample_weight", sample_weight, len(X), 1.0)
-    return Rows(X, y, weight, numbers_per_row("offset", offset, len(X), 0.0)), names
+    y, weight = per_row("y", y, n), numbers_per_row("sample_weight", sample_weight, n, 1.0)
+    rows = Rows(X, y, weight, numbers_per_row("offset", offset, n, 0.0))
+    return Arrays(rows, Columns(d, names, offset is not None))
 
 
 def as_array(name: str, values: Any) -> Array:
@@ -57,8 +83,6 @@ def as_array(name: str, values: Any) -> Array:
     if np.ma.is_masked(values):
         row = np.argwhere(np.ma.getmaskarray(values))[0][0]
         raise ValueError(f"{name} has a masked value in row {row}. Drop or impute such rows.")
-    if hasattr(values, "toarray"):
-        raise ValueError(f"{name} is a sparse matrix. Pass a dense one: {name}.toarray().")
     try:
         array = np.asarray(values)
         # In a list of text, NumPy would turn a NaN into the word "nan".
@@ -89,7 +113,13 @@ def as_numbers(name: str, values: Array, names: Sequence[str] | None = None) -> 
 def matrix(X: Any, names: Sequence[str] | None) -> Array:
     """Return X as an (n, d) array of numbers. Its values are not yet known to be finite."""
     X = opened(X)
-    X = X if stays_on_device(X) else as_array("X", X)
+    if sparse.issparse(X) and X.ndim == 2:
+        X = sparse.csr_array(X)
+        if not (X.has_canonical_format and X.data.all()):
+            X = X.copy()
+            X.sum_duplicates()
+            X.eliminate_zeros()
+    X = X if stays_on_device(X) or sparse.issparse(X) else as_array("X", X)
     if X.ndim != 2:
         hint = " For a single column, pass X.reshape(-1, 1)." if X.ndim == 1 else ""
         raise ValueError(f"X has shape {X.shape}, but must be (rows, columns).{hint}")

@@ -15,7 +15,7 @@ from jaxlogreg._data.finite import require_finite
 from jaxlogreg._fitting import inputs
 from jaxlogreg._status import listed
 
-MOST_CLASSES = 2
+MOST_CLASSES = 1000
 
 
 class Summary(NamedTuple):
@@ -86,6 +86,11 @@ def classes_of(summary: Summary, has_classes: bool) -> np.ndarray:
         raise ValueError(
             f"y has only one class{among}, {counted[0].item()!r}. A fit needs rows of at least two."
         )
+    if len(counted) < len(classes) > 2:
+        raise ValueError(
+            f"No row of positive weight has the class {listed(values[~summary.counted].tolist())}. "
+            "Drop its rows, or give one a weight."
+        )
     return classes
 
 
@@ -96,16 +101,16 @@ def outcomes(y: np.ndarray, classes: np.ndarray, has_classes: bool) -> np.ndarra
     return np.searchsorted(classes, _uniform(y)).astype(np.float64)
 
 
-def for_transform(y: Array, has_classes: bool) -> tuple[Array, np.ndarray]:
+def for_transform(y: Array, has_classes: bool, n_classes: int | None) -> tuple[Array, np.ndarray]:
     """Return outcomes and classes. Numbers that are no good pass through, to be given a status."""
-    if not has_tracer(y):
+    if not has_tracer(y) and not (n_classes and n_classes > 2 and y.dtype.kind in "iuf"):
         try:
             classes = classes_of(summarise(y, np.ones(len(y)), has_classes), has_classes)
             return outcomes(y, classes, has_classes), classes
         except ValueError:
             if y.dtype.kind not in "biuf":
                 raise
-    return y, np.array([0, 1], y.dtype)
+    return y, np.arange(n_classes or 2).astype(y.dtype)
 
 
 def _are_probabilities(y: np.ndarray) -> bool:

@@ -15,20 +15,25 @@ from jaxlogreg._status import Status
 
 
 @custom_vmap
-def pooled(X: Array, weight: Array, l2: Array) -> tuple[Array, Array]:
-    """Return the weights and penalty to choose coordinates by.
+def pooled(X: Array, weight: Array, penalties: Array) -> tuple[Array, Array]:
+    """Return the weights and penalties to choose coordinates by.
 
     Lanes that share X share these too, and so one conditioned copy of X serves them all.
     """
-    return weight, l2
+    return weight, penalties
 
 
 @pooled.def_vmap
-def _(lanes: int, batched: list[bool], X: Array, weight: Array, l2: Array) -> tuple[Any, Any]:
+def _(
+    lanes: int, batched: list[bool], X: Array, weight: Array, penalties: Array
+) -> tuple[Any, Any]:
     if batched[0]:
-        return (weight, l2), tuple(batched[1:])
-    weight, l2 = weight.mean(axis=0) if batched[1] else weight, l2.min(axis=0) if batched[2] else l2
-    return pooled(X, weight, l2), (False, False)
+        return (weight, penalties), tuple(batched[1:])
+    weight, penalties = (
+        weight.mean(axis=0) if batched[1] else weight,
+        penalties.min(axis=0) if batched[2] else penalties,
+    )
+    return pooled(X, weight, penalties), (False, False)
 
 
 @custom_vmap
@@ -44,9 +49,15 @@ def shared_start(start: Array, weight: Array, objective: Objective, table: Table
 def _(
     lanes: int, batched: list[Any], start: Array, weight: Array, objective: Objective, table: Table
 ) -> tuple[Array, bool]:
-    if not batched[1] or any(jax.tree.leaves(batched[2:])):
+    if (
+        objective.l1 is not None
+        or not batched[1]
+        or any(jax.tree.leaves((batched[2]._replace(gauge=None), batched[3])))
+    ):
         return start, batched[0]
     table = Table(table.rows._replace(weight=weight.mean(axis=0)))
+    if batched[2].gauge:
+        objective = objective._replace(gauge=jnp.nanmean(objective.gauge, axis=0))
     newton = Newton(*jnp.array([1e-5, 0], weight.dtype))
     first = newton.init(jnp.nanmean(start, axis=0) if batched[0] else start)
     end = compiled_loop(newton, objective, table, first, 10).state

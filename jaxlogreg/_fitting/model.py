@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import special
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._data.finite import require_finite
@@ -39,7 +40,7 @@ class Model:
     """The result of `fit`. It is a pytree, and under `vmap` every number gains an axis of lanes.
 
     Attributes:
-        coef: One coefficient per column, in the caller's own units.
+        coef: In the caller's own units: shape (d,), or (d, K) for K > 2 classes.
         intercept: 0 if none was fitted.
         status: Why the fit stopped.
         nll: The weighted negative log-likelihood, without the penalty.
@@ -87,7 +88,7 @@ class Model:
         return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Array:
-        """Return the logits, intercept + X @ coef + offset, shape (n,)."""
+        """Return the logits, intercept + X @ coef + offset: shape (n,), or (n, K) for K > 2."""
         if np.ndim(self.status):
             raise ValueError(
                 f"This model holds {np.size(self.status)} fits. Predict with all of them by "
@@ -99,29 +100,33 @@ class Model:
                 "This model was fitted with an offset. Pass offset= for these rows too, or "
                 "np.zeros(len(X)) to predict without one."
             )
-        offset = inputs.numbers_per_row("offset", offset, len(X), 0.0)
+        if offset is not None and self.coef.ndim > 1:
+            raise ValueError("An offset is for two classes. Leave it out.")
+        offset = inputs.numbers_per_row("offset", offset, X.shape[0], 0.0)
         coef, intercept = self.coef, self.intercept
         if has_tracer(X, coef, intercept, offset):
             X, coef, intercept, offset = (to_jax(a, float) for a in (X, coef, intercept, offset))
-            return matmul(X, coef) + intercept + offset
+            return ((matmul(X, coef) + intercept).T + offset).T
         require_finite("offset", offset)
         with np.errstate(invalid="ignore"), float64():
             logits = np.asarray(X @ np.array(coef, np.float64)) + np.asarray(intercept)
         if not np.isfinite(logits).all():
-            require_finite("X", np.asarray(X), self.feature_names)
-        return logits + offset
+            require_finite("X", X, self.feature_names)
+        return (logits.T + offset).T
 
     def predict_log_proba(self, X: Any, *, offset: Any = None) -> Array:
-        """Return each class's log-probability, shape (n, 2), accurate however small it is."""
+        """Return each class's log-probability, shape (n, K), accurate however small it is."""
         logits = self.decision_function(X, offset=offset)
         xp = namespace(logits)
         if self.schema.custom_loss:
             with np.errstate(divide="ignore"):
                 return xp.log(self._linked(logits))
+        if logits.ndim > 1:
+            return (special if xp is np else jax.nn).log_softmax(logits, axis=1)
         return -xp.logaddexp(0, xp.stack([logits, -logits], axis=1))
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
-        """Return each class's probability, shape (n, 2), in the order of `classes`."""
+        """Return each class's probability, shape (n, K), in the order of `classes`."""
         if self.schema.custom_loss:
             return self._linked(self.decision_function(X, offset=offset))
         log_proba = self.predict_log_proba(X, offset=offset)
@@ -136,10 +141,10 @@ class Model:
             raise ValueError(f"This model has no coefficients. {self.message}")
         if has_tracer(logits) and self.classes.dtype.kind not in "biuf":
             raise ValueError("JAX cannot hold text. Under a transform, use predict_proba.")
-        positive = (
-            logits > 0 if self.schema.inverse_link is None else self._linked(logits)[:, 1] > 0.5
-        )
-        return namespace(logits).asarray(self.classes)[positive.astype(int)]
+        if self.schema.inverse_link is not None:
+            logits = self._linked(logits)
+        likeliest = logits.argmax(axis=1) if logits.ndim > 1 else (logits > 0).astype(int)
+        return namespace(logits).asarray(self.classes)[likeliest]
 
     def __repr__(self) -> str:
         if has_tracer(self) or not isinstance(self.coef, np.ndarray | jax.Array):
@@ -148,23 +153,30 @@ class Model:
             counts = Counter(map(Status, np.ravel(self.status).tolist())).most_common()
             lines = [f"  {count} {status}. {status.message}" for status, count in counts]
             return "\n".join([f"Model: fits of shape {np.shape(self.status)}", *lines])
-        names, values = ("intercept", *self.feature_names), (self.intercept, *self.coef)
-        notes = ("", *(" (aliased)" if aliased else "" for aliased in self.is_aliased))
-        shown = min(len(names), 30)
-        width = max(map(len, names[:shown]))
-        classes, status = self.schema.classes, Status(int(self.status))
-        what = (
-            "your loss"
-            if self.schema.custom_loss
-            else f"log-odds of {classes[1]!r} against {classes[0]!r}"
+        return self._table()
+
+    def _table(self) -> str:
+        classes, status, most = self.schema.classes, Status(int(self.status)), 30
+        names = ("intercept", *self.feature_names[:most])
+        values = np.r_[np.ravel(self.intercept), np.ravel(self.coef[:most])].reshape(len(names), -1)
+        notes = ("", *(" (aliased)" if aliased else "" for aliased in self.is_aliased[:most]))
+        width, what = (
+            max(map(len, names)),
+            "your loss" if self.schema.custom_loss else f"{len(classes)} classes",
         )
-        lines = [
-            f"Model: {what}; {status} after {self.n_iter} steps; nll {self.nll:.7g}",
-            *([] if self.converged else [status.message]),
-            *(f"  {names[j]:<{width}} {values[j]:>14.7g}{notes[j]}" for j in range(shown)),
-        ]
-        more = [f"  ... and {len(names) - shown} more in .coef"] if len(names) > shown else []
-        return "\n".join(lines + more)
+        if what == "2 classes":
+            what = f"log-odds of {classes[1]!r} against {classes[0]!r}"
+        lines = [f"Model: {what}; {status} after {self.n_iter} steps; nll {self.nll:.7g}"]
+        lines += [] if self.converged else [status.message]
+        if len(classes) > 2:
+            lines += [" " * (2 + width) + "".join(f" {label!r:>14}" for label in classes[:8])]
+        for name, row, note in zip(names, values, notes, strict=True):
+            lines += [
+                f"  {name:<{width}}" + "".join(f" {value:>14.7g}" for value in row[:8]) + note
+            ]
+        if len(self.coef) > most or len(classes) > 8:
+            lines += [f"  ... and the rest of .coef, whose shape is {self.coef.shape}"]
+        return "\n".join(lines)
 
     def _linked(self, logits: Array) -> Array:
         link = self.schema.inverse_link

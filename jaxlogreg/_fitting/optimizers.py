@@ -11,7 +11,8 @@ from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._data.table import Table
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.evaluation import Rows
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers.curvature import Curvature
 from jaxlogreg._solvers.first_order import Ascent, Goal, GradientAscent, OptaxSolver
 from jaxlogreg._solvers.state import Solver, State
@@ -50,14 +51,15 @@ def plan(
             that the word means the same for every solver, and has no effect on the steps.
         curvature: The Hessian there.
     """
-    choice, basis = problem.solver, objective.basis
+    choice, basis, reference = problem.solver, objective.basis, objective
     assert not isinstance(choice, str)
     raw = isinstance(choice, GradientAscent) or choice.raw
     objective = objective._replace(basis=basis.raw() if raw else _whitened(objective, rows))
-    goal = _goal(basis, objective.basis, optimum, curvature, problem.tol)
+    goal = _goal(reference, objective, optimum, curvature, problem.tol)
     if not has_tracer(objective, goal):
         objective, goal = jax.device_get((objective, goal))
-    start = problem.start(objective.basis, rows)
+    start = problem.start(objective, rows)
+    objective = objective._replace(gauge=None)  # The optimizer sees the plain objective.
     start = 0 * start if raw and problem.init is None else start
     estimate = jax.tree_util.Partial(_unavailable)
     if source is None:
@@ -66,12 +68,8 @@ def plan(
 
     solver: Solver
     if isinstance(choice, GradientAscent):
-        solver, limit = (
-            Ascent(
-                namespace(choice.learning_rate).asarray(choice.learning_rate, start.dtype), goal
-            ),
-            DEFAULT_STEPS,
-        )
+        rate = namespace(choice.learning_rate).asarray(choice.learning_rate, start.dtype)
+        solver, limit = Ascent(rate, goal), DEFAULT_STEPS
     else:
         n = len(rows.y)
         solver = OptaxSolver(
@@ -106,13 +104,12 @@ def _whitened(objective: Objective, rows: Rows) -> Basis:
     """Return coordinates in which the mean objective has curvature at most 1 in any direction."""
     basis, p = objective.basis, len(objective.l2)
     identity = jnp.eye(p, dtype=basis.scale.dtype)
-    mix, Z = (
-        identity if basis.mix is None else basis.mix,
+    mix = identity if basis.mix is None else basis.mix
+    Z, ridge = (
         basis.with_constant(_designed(basis, rows).X),
+        objective.l2 * basis.scale * basis.scale,
     )
-    gram = matmul(Z.T * rows.weight, Z) + matmul(
-        mix.T * (objective.l2 * basis.scale) * basis.scale, mix
-    )
+    gram = matmul(Z.T * rows.weight, Z) + matmul(mix.T * ridge, mix)
     gram = jnp.where(basis.free & basis.free[:, None], gram / rows.weight.sum(), identity)
     lower = jnp.linalg.cholesky(gram * (1 + 100 * np.finfo(gram.dtype).eps * identity))
     mixes = mix, identity if basis.row_mix is None else basis.row_mix
@@ -121,7 +118,9 @@ def _whitened(objective: Objective, rows: Rows) -> Basis:
 
 
 @jax.jit
-def _goal(theirs: Basis, ours: Basis, optimum: State, curvature: Curvature, tol: Array) -> Goal:
+def _goal(
+    theirs: Objective, ours: Objective, optimum: State, curvature: Curvature, tol: Array
+) -> Goal:
     identity = jnp.eye(len(optimum.point), dtype=optimum.point.dtype)
     chain_rule = jax.vmap(lambda point: ours.from_raw(*theirs.to_raw(point)))(identity)
     chain_rule = jnp.where(theirs.free[:, None], chain_rule / curvature.unit[:, None], 0)

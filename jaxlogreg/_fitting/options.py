@@ -11,53 +11,84 @@ from jaxlogreg._fitting import inputs
 from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._objective.custom import Custom, closes_over_tracer
-from jaxlogreg._objective.likelihood import Binary
+from jaxlogreg._objective.likelihood import Binary, Likelihood
+from jaxlogreg._objective.multinomial import Multinomial
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
-
-MOST_COLUMNS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
 
 
 class Options(NamedTuple):
     """The keyword arguments of `fit` that do not describe rows, as the caller gave them."""
 
-    l2: Any
-    fit_intercept: Any
-    loss: Any
-    inverse_link: Any
-    solver: Any
-    tol: Any
-    max_iter: Any
-    init: Any
+    l2: Any = 0.0
+    l1: Any = 0.0
+    fit_intercept: Any = True
+    loss: Any = None
+    inverse_link: Any = None
+    n_classes: Any = None
+    solver: Any = "auto"
+    tol: Any = None
+    max_iter: Any = None
+    init: Any = None
 
     def has_tracer(self) -> bool:
+        """Return whether any option is traced, having checked those that decide how y is read."""
         if self.loss is not None and not callable(self.loss):
             raise ValueError(f"loss is {self.loss!r}. Pass a function, loss(logit, y).")
+        if self.n_classes is not None and not (
+            isinstance(self.n_classes, Integral) and int(self.n_classes) > 1
+        ):
+            raise ValueError(f"n_classes is {self.n_classes!r}. Pass a whole number, 2 or more.")
+        if self.loss is not None and self.n_classes not in (None, 2):
+            raise ValueError("Your own loss takes one logit a row. Leave out n_classes.")
         return has_tracer(self) or (self.loss is not None and closes_over_tracer(self.loss))
 
-    def problem(self, names: tuple[str, ...], y_dtype: Any, transformed: bool) -> Problem:
-        _check_columns(len(names), self.fit_intercept)
-        if self.inverse_link is not None and (self.loss is None or not callable(self.inverse_link)):
-            raise ValueError("inverse_link is a function of the logit, to be passed with loss=.")
-        l2 = inputs.penalty("l2", self.l2, names)
+    def problem(
+        self, columns: inputs.Columns, classes: np.ndarray, y_dtype: Any, transformed: bool = False
+    ) -> Problem:
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise ValueError(f"fit_intercept is {self.fit_intercept!r}. Pass True or False.")
+        if not columns.width and not self.fit_intercept:
+            raise ValueError(
+                "X has no columns and fit_intercept is False: there is nothing to fit."
+            )
+        likelihood, solver = self._likelihood(classes, y_dtype), _solver(self.solver)
+        if likelihood.shape and columns.has_offset:
+            raise ValueError(
+                f"y has {len(classes)} classes, and an offset is for two. Leave it out."
+            )
+        l2, l1 = (_penalty(name, getattr(self, name), columns.names) for name in ("l2", "l1"))
+        l1 = l1 if has_tracer(l1) or l1.any() else None
+        if l1 is not None and not isinstance(solver, str):
+            raise ValueError(
+                "Your own optimizer cannot reach the exact zeros of l1. Use solver='auto'."
+            )
         return Problem(
-            names=names,
-            likelihood=Binary() if self.loss is None else Custom.of(self.loss, y_dtype),
-            l2=namespace(l2).append(0, l2 * np.ones(len(names), np.float32)),
+            names=columns.names,
+            likelihood=likelihood,
+            l2=l2,
+            l1=l1,
             fit_intercept=bool(self.fit_intercept),
-            init=_start(self.init, names, transformed),
-            solver=_solver(self.solver),
+            init=_start(self.init, (columns.width, *likelihood.shape), transformed),
+            solver=solver,
             tol=_tolerance(self.tol, transformed),
             max_iter=_limit(self.max_iter),
         )
 
+    def _likelihood(self, classes: np.ndarray, y_dtype: Any) -> Likelihood:
+        if self.inverse_link is not None and (self.loss is None or not callable(self.inverse_link)):
+            raise ValueError("inverse_link is a function of the logit, to be passed with loss=.")
+        if self.loss is not None:
+            return Custom.of(self.loss, y_dtype)
+        if self.n_classes not in (None, len(classes)):
+            raise ValueError(
+                f"n_classes is {self.n_classes}, but y has {len(classes)}. Every class needs a row."
+            )
+        return Binary() if len(classes) == 2 else Multinomial(len(classes))
 
-def _check_columns(d: int, fit_intercept: Any) -> None:
-    if not isinstance(fit_intercept, bool | np.bool_):
-        raise ValueError(f"fit_intercept is {fit_intercept!r}. Pass True or False.")
-    if d == 0 and not fit_intercept:
-        raise ValueError("X has no columns and fit_intercept is False, so there is nothing to fit.")
-    if d > MOST_COLUMNS:
-        raise ValueError(f"X has {d:,} columns, and the limit is {MOST_COLUMNS:,}. Select fewer.")
+
+def _penalty(name: str, strength: Any, names: tuple[str, ...]) -> Array:
+    strength = inputs.penalty(name, strength, names)
+    return namespace(strength).append(0, strength * np.ones(len(names), np.float32))
 
 
 def _solver(choice: Any) -> str | GradientAscent | Optax:
@@ -83,19 +114,19 @@ def _limit(max_iter: Any) -> Any:
     return None if max_iter is None else min(int(max_iter), 2**30)
 
 
-def _start(init: Any, names: tuple[str, ...], transformed: bool) -> tuple[Array, Array] | None:
+def _start(init: Any, shape: tuple[int, ...], transformed: bool) -> tuple[Array, Array] | None:
     if init is None:
         return None
     if isinstance(init, Model):
         init = init.intercept, init.coef
     is_pair = isinstance(init, tuple) and len(init) == 2 and np.ndim(init[1]) > 0
-    parts = init if is_pair else (0.0, init)
+    parts = init if is_pair else (np.zeros(shape[1:]), init)
     intercept, coef = (inputs.as_numbers("init", inputs.as_array("init", part)) for part in parts)
-    if not is_pair and coef.shape == (len(names) + 1,):
+    if not is_pair and coef.shape == (shape[0] + 1, *shape[1:]):
         intercept, coef = coef[0], coef[1:]
-    if intercept.shape != () or coef.shape != (len(names),):
+    if intercept.shape != shape[1:] or coef.shape != shape:
         raise ValueError(
-            f"init has coefficients of shape {coef.shape}, but X has {len(names)} columns. Pass a "
+            f"init has coefficients of shape {coef.shape}, but they must be {shape}. Pass a "
             "model of the same columns, an (intercept, coef) pair, or the coefficients alone."
         )
     if not transformed and not np.isfinite(np.append(intercept, coef)).all():

@@ -1,11 +1,15 @@
 """What `fit` hands to the code that solves, and what it gets back."""
 
+import math
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._objective.basis import Basis
+from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.likelihood import Likelihood
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers.drivers import Run
 from jaxlogreg._solvers.first_order import GradientAscent, Optax
 from jaxlogreg._solvers.newton import Newton
@@ -13,6 +17,18 @@ from jaxlogreg._solvers.newton import Newton
 # Newton needs about 30 steps to recognise separation, and 2.3 more for each power of ten in an
 # outlier. An ordinary fit takes fewer than 10.
 MOST_STEPS = 200
+MOST_PARAMETERS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
+
+
+def require_small(size: int, remedy: str = "") -> None:
+    remedy = remedy or (
+        "An ordinary call with solver='auto' has no such limit, if every column has l2 > 0, or if "
+        "X is in host memory and l1 > 0."
+    )
+    if size > MOST_PARAMETERS:
+        raise ValueError(
+            f"This fit needs the Hessian of {size:,} coefficients, and the limit is {MOST_PARAMETERS:,}. {remedy}"
+        )
 
 
 class Problem(NamedTuple):
@@ -20,29 +36,59 @@ class Problem(NamedTuple):
 
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
+        l1: Likewise, or None if there is no L1 term.
         init: The intercept and coefficients to start from, if the caller gave them.
     """
 
     names: tuple[str, ...]
     likelihood: Likelihood
     l2: Array
+    l1: Array
     fit_intercept: bool
     init: tuple[Array, Array] | None
     solver: str | GradientAscent | Optax
     tol: Array
     max_iter: int | None
 
-    def start(self, basis: Basis, rows: Rows) -> Array:
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return len(self.l2) * math.prod(self.likelihood.shape)
+
+    @property
+    def penalised(self) -> Array:
+        return (self.l2 > 0) | (False if self.l1 is None else self.l1 > 0)
+
+    def is_like(self, other: "Problem") -> bool:
+        """Return whether the same columns have the same kinds of penalty."""
+        pairs = (self.l2, other.l2), (self.l1, other.l1)
+        return all(np.array_equal(*(0 if p is None else p > 0 for p in pair)) for pair in pairs)
+
+    def objective(self, basis: Basis, total_weight: Array) -> Objective:
+        gauge = None
+        for K in self.likelihood.shape:  # As strong as the data, so as not to spoil the condition.
+            gauge = total_weight / K**2 * ((self.l2 >= 0) if self.l1 is None else (self.l1 == 0))
+        return Objective(self.likelihood, basis, self.l2, self.l1, gauge)
+
+    def start(self, objective: Objective, rows: Rows) -> Array:
         """Return the caller's start, or else the intercept that fits `rows` on average."""
         if self.init is not None:
-            return basis.from_raw(*self.init)
+            intercept, coef = self.init
+            if self.likelihood.shape:  # Neither shift changes a probability.
+                point = objective.shaped(objective.from_raw(intercept, coef))
+                return (
+                    point - point.mean(axis=1, keepdims=True) * (objective.gauge > 0)[:, None]
+                ).ravel()
+            return objective.from_raw(intercept, coef)
         xp, share = namespace(rows), rows.weight / rows.weight.sum()
         intercept = self.likelihood.null_intercept(rows.y, share) - (share * rows.offset).sum()
-        return basis.from_raw(intercept, xp.zeros_like(basis.centre))
+        return objective.from_raw(
+            intercept, xp.zeros((len(self.l2) - 1, *self.likelihood.shape), share.dtype)
+        )
 
     def newton(self, rows: Rows) -> Newton:
         # With every column penalised an optimum exists, however small the objective gets.
-        size = self.likelihood.size(rows.y, rows.weight) * (self.l2[1:] == 0).any()
+        size = self.likelihood.size(rows.y, rows.weight) * ~self.penalised[1:].all()
         return Newton(self.tol, namespace(size).asarray(size) / 1000)
 
 
@@ -64,6 +110,6 @@ class Solution(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, run: Run) -> "Solution":
         state, basis = run.state, objective.basis
-        intercept, coef = basis.to_raw(namespace(state).where(basis.free, state.point, 0))
+        intercept, coef = objective.estimates(np.where(objective.free, state.point, 0))
         nll = state.value - objective.penalty(state.point)
         return cls(intercept, coef, basis.free, state.status, nll, state.n_iter, run.history)

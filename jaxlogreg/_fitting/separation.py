@@ -3,10 +3,13 @@
 Write a_i = z_i for a row of class 1 and -z_i for class 0. The data are separated if some
 direction v has a_i . v >= 0 in every row and > 0 in some, with z_i . v = 0 wherever y_i is a
 proportion (Albert and Anderson, 1984). Call a row tied if a_i . v = 0 for every such v. The
-separating directions span the null space of the tied rows.
+separating directions span the null space of the tied rows. With more than two classes, a row
+gives one a_i for each class other than its own.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -24,31 +27,35 @@ def infinite_columns(source: Source, objective: Objective, point: np.ndarray) ->
     The solver's last `point` is the first direction tried. Rows that contradict a direction go
     to a small linear program, which ties some of them and proposes the next.
     """
-    basis = objective.basis
-    movable = basis.free & (objective.l2 == 0)
-    unmixed = basis.unmixed()
-    shift = np.r_[0, basis.centre] * basis.scale
+    basis, movable = objective.basis, objective.unpenalised
+    likelihood: Any = objective.likelihood
+    shift, K = np.r_[0, basis.centre] * basis.scale, math.prod(likelihood.shape)
 
-    def signed(hard: bool) -> Iterator[np.ndarray]:
-        for rows in source.chunks():
-            rows = rows.take((rows.weight > 0) & (((rows.y == 0) | (rows.y == 1)) == hard))
-            Z = unmixed.design(rows.X)[:, movable] * np.where(rows.y == 0, -1, 1)[:, None]
-            yield Z / np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-300)
+    def signed(certain: bool) -> Iterator[np.ndarray]:
+        for chunk in source.chunks():
+            chunk = chunk.take((chunk.weight > 0) & (likelihood.is_certain(chunk.y) == certain))
+            for index in np.array_split(np.arange(len(chunk.y)), K * K):
+                Z, contrasts = (
+                    basis.unmixed().design(chunk.X[index])[:, movable],
+                    likelihood.contrasts(chunk.y[index]),
+                )
+                A = np.einsum("ij,imk->imjk", Z, contrasts).reshape(-1, len(direction))
+                yield A / np.maximum(np.linalg.norm(A, axis=1, keepdims=True), 1e-300)
 
-    direction = (basis.centred(point) / basis.scale)[movable]
-    tied, suspects = (
-        source.gather(triangle(signed(False), len(direction))),
-        np.zeros((0, len(direction))),
-    )
+    direction = (basis.centred(objective.shaped(point)).T / basis.scale).T[movable].ravel()
+    # With several classes, directions that change no probability are ruled out as ties are.
+    level = np.kron(np.eye(np.count_nonzero(movable)), np.ones((int(K > 1), K)))
+    tied = source.gather(triangle([level, triangle(signed(False), len(direction))], len(direction)))
+    suspects = np.zeros((0, len(direction)))
     # Ties hold only as well as the caller's uncentred values were rounded.
     tolerance = 1e-13 + 1e-15 * np.abs(shift[movable]).max()
     for _ in range(ROUNDS):
         space = _null_space(tied, tolerance)
         direction = space @ (space.T @ direction)
         worst, separates = _contradictions(signed(True), space, direction)
-        worst, separates = source.gather(worst), source.gather(np.array([separates])).any()
+        worst, separates = source.gather(worst), bool(source.gather(np.array([separates])).any())
         if not len(worst):
-            return _support(space, movable, shift) & separates
+            return _support(space.reshape(len(space) // K, -1), movable, shift) & separates
         suspects = np.concatenate([suspects, worst])
         coordinates, strict = _most_separating(suspects @ space)
         direction = space @ coordinates

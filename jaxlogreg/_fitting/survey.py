@@ -1,34 +1,64 @@
-"""A first look at the data: check that X is finite, draw samples, choose coordinates."""
+"""A first look at the data: choose a route, check that X is finite, draw samples, fix coordinates."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxlogreg._data.host import Host
-from jaxlogreg._data.source import Source
+from jaxlogreg._data.matrix import Matrix, Sparse
+from jaxlogreg._data.source import Sampled, Source
 from jaxlogreg._fitting.conditioning import Frame, rounding, triangle
-from jaxlogreg._fitting.problem import Problem
+from jaxlogreg._fitting.problem import Problem, require_small
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.objective import Rows
+from jaxlogreg._objective.custom import Custom
+from jaxlogreg._objective.evaluation import Rows
+
+Route: TypeAlias = Literal["hessian", "matrix-free", "screened"]
+MOST_SHARED_COLUMNS = 600  # Up to here, one Gram matrix of a sample costs only a few passes.
 
 
 class Survey(NamedTuple):
     """What is known before the first step. On a small table, both samples are the table itself.
 
     Attributes:
-        coarse: A sample of about 40 rows a column: enough to find a start.
+        frame: None if the coordinates cannot be improved later.
+        coarse: A sample of about 40 rows a parameter: enough to find a start.
         fine: A sample whose Hessian costs about as much as one pass over all the rows.
     """
 
-    frame: Frame
+    frame: Frame | None
     basis: Basis
-    coarse: Host
-    fine: Host
+    coarse: Host | Matrix
+    fine: Host | Matrix
 
 
-def survey(problem: Problem, source: Source) -> Survey:
-    n, p = source.n_rows, len(problem.l2)
-    coarse_size = max(40 * p, 2048)
+def route(problem: Problem, source: Source) -> Route:
+    """Return whether to form Hessians: only if they are cheap, or nothing else is sure to work."""
+    n, p, size = source.n_rows, len(problem.l2), problem.size
+    # Flops in a few sampled Hessians, against the time of 50 passes.
+    dear = 10 * min(n, 40 * size) * size**2 + 2 * size**3 > 750 * n * p
+    if size > 400 and (dear or isinstance(source, Matrix)) and isinstance(problem.solver, str):
+        if problem.l1 is not None and isinstance(source, Host | Matrix):
+            return "screened"
+        if (
+            problem.l1 is None
+            and problem.l2[1:].all()
+            and not isinstance(problem.likelihood, Custom)
+        ):
+            return "matrix-free"
+    require_small(size)
+    return "hessian"
+
+
+def survey(problem: Problem, source: Source, way: Route) -> Survey:
+    if isinstance(source, Matrix):
+        return Survey(
+            None, source.basis._replace(free=_free_if_sparse(problem, source)), source, source
+        )
+    assert isinstance(source, Sampled)
+    if way != "hessian":
+        return _light_survey(problem, source, way)
+    n, coarse_size = source.n_rows, max(40 * problem.size, 2048)
     if n < 6 * coarse_size and isinstance(source, Host):
         source.require_finite()
         coarse = fine = source
@@ -39,15 +69,50 @@ def survey(problem: Problem, source: Source) -> Survey:
 
     seen = _as_float64(coarse.rows)
     frame = Frame.of(seen, problem.fit_intercept, rounding(source.dtype))
-    basis = frame.condition(frame.weighted(seen), problem.l2)
+    basis = frame.condition(frame.weighted(seen), problem.l2, problem.l1)
     if coarse is not source and (basis.cancels() or not basis.free[1:].all()):
         # Only all the rows can show that a column is redundant.
-        R = source.gather(triangle(map(frame.weighted, source.chunks()), p))
-        basis = frame.condition(R, problem.l2)
+        R = source.gather(triangle(map(frame.weighted, source.chunks()), len(problem.l2)))
+        basis = frame.condition(R, problem.l2, problem.l1)
     return Survey(frame, basis, coarse, fine)
 
 
-def _yardstick(source: Source) -> tuple[np.ndarray, np.ndarray]:
+def _light_survey(problem: Problem, source: Sampled, way: Route) -> Survey:
+    """Return rough coordinates, without a Gram matrix of all the columns."""
+    p, pilot = len(problem.l2), _as_float64(source.pilot())
+    frame = Frame.of(pilot, problem.fit_intercept, rounding(source.dtype))
+    basis, size = frame.basis, 40 * p if p <= MOST_SHARED_COLUMNS and way != "screened" else 256
+    sample = Host(source.draw(size, basis.centre, basis.scale[1:]).rows)
+    if way == "matrix-free":
+        return Survey(None, basis, sample, sample)
+    assert isinstance(source, Host)
+    bare = np.flatnonzero(~problem.penalised[1:])
+    if len(bare):  # Only the unpenalised columns can be aliased.
+        require_small(len(bare))
+        rows = _as_float64(source.rows._replace(X=source.rows.X[:, bare]))
+        few = Frame.of(rows, problem.fit_intercept, frame.rounding)
+        basis.free[1 + bare] = few.condition(few.weighted(rows), np.zeros(1 + len(bare))).free[1:]
+    return Survey(None, basis, sample, source)
+
+
+def _free_if_sparse(problem: Problem, source: Matrix) -> np.ndarray:
+    """Return the columns that are not aliased, judged by their Gram matrix."""
+    free, bare = source.basis.free.copy(), np.flatnonzero(~problem.penalised[1:])
+    if len(bare):
+        require_small(len(bare))
+        share = source.rows.weight / source.rows.weight.sum()
+        gram = Sparse(source.rows.X[:, bare]).grams(share[None])[0]
+        length = np.sqrt(np.diag(gram)) + 1e-300
+        values, vectors = np.linalg.eigh(gram / length / length[:, None])
+        root = np.sqrt(np.where(values > 1e-14 * values[-1], values, 0))[:, None] * vectors.T
+        root *= np.r_[problem.fit_intercept, np.diag(gram)[1:] > 0]
+        # A Gram matrix keeps only half the digits of its columns.
+        unit = Basis(np.zeros(len(bare)), np.ones(len(root)), free[np.r_[0, 1 + bare]])
+        free[1 + bare] = Frame(unit, 1.0, 1e-9).condition(root, np.zeros(len(root))).free[1:]
+    return free
+
+
+def _yardstick(source: Sampled) -> tuple[np.ndarray, np.ndarray]:
     """Return the centre and the scale by which to judge how unusual a row is."""
     pilot = _as_float64(source.pilot())
     pilot = pilot._replace(weight=np.ones(len(pilot.y)))

@@ -12,9 +12,11 @@ from jaxlogreg._arrays import Array, select
 from jaxlogreg._data.table import Table
 from jaxlogreg._fitting import diagnosis, implicit, lanes, optimizers
 from jaxlogreg._fitting.conditioning import Frame, rounding
-from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution
+from jaxlogreg._fitting.descent import exact_solver
+from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution, require_small
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.objective import Objective, Rows
+from jaxlogreg._objective.evaluation import Rows
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._precision import to_jax
 from jaxlogreg._solvers.drivers import SLICE, Run, advance, compiled_loop
 from jaxlogreg._solvers.lbfgs import LBFGS
@@ -24,7 +26,8 @@ from jaxlogreg._status import Status
 
 def solve(problem: Problem, rows: Rows) -> Solution:
     """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
-    numbers = {name: getattr(problem, name) for name in ("l2", "init", "tol")}
+    require_small(problem.size)
+    numbers = {name: getattr(problem, name) for name in ("l2", "l1", "init", "tol")}
     narrow = rows.X.dtype == np.float32
     rows, numbers = jax.tree.map(lambda value: to_jax(value, float), (rows, numbers))
     name = problem.solver if isinstance(problem.solver, str) else None
@@ -52,7 +55,7 @@ def _solve(
     if name is None:
         plan = optimizers.plan(problem, rows, objective, None, end, end.memory.curvature)
         run = _loop(*plan, fault)
-        point = basis.from_raw(*plan.objective.basis.to_raw(run.state.point))
+        point = problem._replace(init=plan.objective.to_raw(run.state.point)).start(objective, rows)
         hopeless = (status == Status.SEPARATED) | (status == Status.NEEDS_X64)
         status, usable = jnp.where(hopeless, status, run.state.status), fault == RUNNING
         usable &= (status != Status.NEEDS_X64) | (run.state.status != Status.CONVERGED)
@@ -64,28 +67,29 @@ def _solve(
     objective, table = _conditioned(live, live_rows, basis)
     optimum = implicit.optimum(point, status == Status.CONVERGED, objective, table)
     # A product, since `where` would turn a failed lane's NaN derivatives into plausible zeros.
-    optimum = jnp.where(basis.free, optimum, 0) * jnp.where(usable, 1, jnp.nan)
-    intercept, coef = basis.to_raw(optimum)
+    optimum = jnp.where(objective.free, optimum, 0) * jnp.where(usable, 1, jnp.nan)
+    intercept, coef = objective.estimates(optimum)
     nll = table.total(objective, optimum, 1).value
     n_iter = jnp.maximum(run.state.n_iter, 0)
     return Solution(intercept, coef, basis.free, status, nll, n_iter, run.history)
 
 
 def _basis(problem: Problem, rows: Rows, valid: Array, fit_intercept: bool, error: float) -> Basis:
-    weight, l2 = lanes.pooled(
-        rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, problem.l2, jnp.inf)
+    penalties = jnp.stack(jax.tree.leaves((problem.l2, problem.l1)))
+    weight, least = lanes.pooled(
+        rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, penalties, jnp.inf)
     )
     pooled = Rows(rows.X, weight, weight, weight)
     frame = Frame.of(pooled, fit_intercept, error)
-    basis = frame.condition(frame.weighted(pooled), l2)
+    basis = frame.condition(frame.weighted(pooled), *least)
     # A lane that penalises other columns than the pool may not share its aliases.
-    alike = ((problem.l2 > 0) == (l2 > 0)).all()
+    alike = (problem.penalised == (least > 0).any(axis=0)).all()
     return basis._replace(free=jnp.where(alike, basis.free, frame.basis.free))
 
 
 def _conditioned(problem: Problem, rows: Rows, basis: Basis) -> tuple[Objective, Table]:
     table = Table(rows._replace(X=basis.columns(rows.X)))
-    return Objective(problem.likelihood, basis, problem.l2), table
+    return problem.objective(basis, lax.stop_gradient(rows.weight.sum())), table
 
 
 def _built_in(
@@ -93,11 +97,11 @@ def _built_in(
 ) -> tuple[Run, State]:
     """Return the run as far as `max_iter`, and the state in which Newton's method ends."""
     rows = table.rows
-    newton, start = problem.newton(rows), problem.start(objective.basis, rows)
+    newton, start = exact_solver(problem.newton(rows), objective), problem.start(objective, rows)
     limited = name is not None and problem.max_iter is not None
     limit: Array = problem.max_iter if limited else MOST_STEPS
     if problem.init is not None and not limited:  # A wild start must not decide the outcome.
-        usual = problem._replace(init=None).start(objective.basis, rows)
+        usual = problem._replace(init=None).start(objective, rows)
         theirs, ours = (table.estimate(objective, point, None).value for point in (start, usual))
         start = select(theirs <= ours, start, usual)
     elif not limited:
@@ -106,7 +110,7 @@ def _built_in(
             start, jnp.where(fault == RUNNING, weight, 0), objective, Table(rows)
         )
 
-    if name == "lbfgs":
+    if name == "lbfgs" and problem.l1 is None:
         first = advance(newton, objective, newton.init(start), table.total(objective, start, 2))
         lbfgs = LBFGS(problem.tol, first.memory.curvature)
         before = _loop(lbfgs, objective, table, start, jnp.minimum(limit, 50), fault)

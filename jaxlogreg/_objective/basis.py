@@ -10,6 +10,8 @@ from jaxlogreg._arrays import Array, matmul, namespace, triangular_solve
 class Basis(NamedTuple):
     """Coordinates in which a row x reads z = ([1, x - centre] * scale) @ mix.
 
+    A point has one entry for each entry of z, or one row of them if there are several classes.
+
     Attributes:
         centre: Subtracted from each column, shape (d,).
         scale: Multiplies the intercept's column and each centred one, shape (d + 1,).
@@ -58,7 +60,7 @@ class Basis(NamedTuple):
 
     def centred(self, point: Array) -> Array:
         """Return the logit at the centre, followed by the caller's coefficients."""
-        return self.scale * (point if self.mix is None else matmul(self.mix, point))
+        return (self.scale * (point if self.mix is None else matmul(self.mix, point)).T).T
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
@@ -68,14 +70,16 @@ class Basis(NamedTuple):
     def from_raw(self, intercept: Array, coef: Array) -> Array:
         """Return the point for the caller's intercept and coefficients."""
         xp = namespace(self, intercept, coef)
-        coef = xp.where(self.free[1:], coef, 0)
-        return self.from_centred(xp.append(intercept + matmul(self.centre, coef), coef))
+        coef = xp.where(self.free[1:], coef.T, 0).T
+        return self.from_centred(
+            xp.concatenate([(intercept + matmul(self.centre, coef))[None], coef])
+        )
 
     def from_centred(self, centred: Array) -> Array:
         """Return the point that `centred` maps to these values."""
-        xp, point = namespace(self, centred), centred / self.scale
+        xp, point = namespace(self, centred), (centred.T / self.scale).T
         point = point if self.mix is None else triangular_solve(self.mix, point)
-        return xp.where(self.free, point, 0)
+        return xp.where(self.free, point.T, 0).T
 
     def raw(self) -> "Basis":
         """Return the caller's own coordinates, with the same columns held at 0."""

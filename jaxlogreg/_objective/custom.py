@@ -42,21 +42,25 @@ class Custom:
         lowered = jax.jit(lambda *args: _terms(unnamed, *args)).lower(shapes, logit, y)
         return cls(constants, _Program(lowered.as_text(), traced.jaxpr, y.dtype))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
     def terms(self, logits: Array, y: Array) -> Terms:
         return jax.vmap(lambda *row: _terms(self.program, self.constants, *row))(logits, y)
 
     def weighted(self, logits: Array, y: Array, weight: Array) -> Terms:
         # A row of weight 0 may hold junk at which the loss is not finite.
         plain = jax.lax.stop_gradient(self.terms(logits, y))
-        junk = (weight == 0) & ~jnp.isfinite(sum(plain))
+        junk = (weight == 0) & ~jnp.isfinite(sum(plain[:3]))
         terms = self.terms(jnp.where(junk, 0, logits), jnp.where(junk, y[jnp.argmax(weight)], y))
-        return Terms(*(weight * term for term in terms))
+        return Terms(*(weight * term for term in terms[:3]))
 
     def null_intercept(self, y: Array, share: Array) -> Array:
         return 0 * share[0]
 
     def size(self, y: Array, weight: Array) -> Array:
-        _, residual, curvature = self.weighted(jnp.zeros_like(weight), y, weight)
+        _, residual, curvature, _ = self.weighted(jnp.zeros_like(weight), y, weight)
         return jnp.nan_to_num(jnp.sum(jnp.abs(residual) + jnp.abs(curvature)), posinf=0)
 
 

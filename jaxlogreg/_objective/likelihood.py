@@ -8,15 +8,32 @@ from jaxlogreg._arrays import Array, namespace
 
 
 class Terms(NamedTuple):
-    """One value for each row."""
+    """One value for each row and, where there are several logits, for each of those.
+
+    A row's Hessian in its logits has `curvature` on the diagonal, and -coupling coupling' off it.
+    """
 
     loss: Array
     residual: Array
     curvature: Array
+    coupling: Array = None
+
+    def bend(self, change: Array) -> Array:
+        """Return each row's Hessian times its change of logits."""
+        if self.coupling is None:
+            return self.curvature * change
+        coupled = self.coupling * change
+        return self.curvature * change - self.coupling * (
+            coupled.sum(axis=1, keepdims=True) - coupled
+        )
 
 
 class Likelihood(Protocol):
     """A pytree that gives each row's loss."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row's logits."""
 
     def weighted(self, logits: Array, y: Array, weight: Array) -> Terms:
         """Return each row's terms, times its weight."""
@@ -30,6 +47,10 @@ class Likelihood(Protocol):
 
 class Binary(NamedTuple):
     """The Bernoulli likelihood: the formulas of `core`, sharing one exponential."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
 
     def terms(self, logits: Array, y: Array) -> Terms:
         # Reflect so that the likelier class has probability `large`; each side is then an exact
@@ -47,7 +68,7 @@ class Binary(NamedTuple):
         )
 
     def weighted(self, logits: Array, y: Array, weight: Array) -> Terms:
-        return Terms(*(weight * term for term in self.terms(logits, y)))
+        return Terms(*(weight * term for term in self.terms(logits, y)[:3]))
 
     def null_intercept(self, y: Array, share: Array) -> Array:
         odds = ((share * y).sum() + 1e-30) / ((share * (1 - y)).sum() + 1e-30)
@@ -55,6 +76,14 @@ class Binary(NamedTuple):
 
     def size(self, y: Array, weight: Array) -> Array:
         return weight.sum()
+
+    def contrasts(self, y: Array) -> Array:
+        """Return, for each row, the matrix from its logits to its margins over the other classes."""
+        return namespace(y).where(y == 0, -1, 1).astype(y.dtype)[:, None, None]
+
+    def is_certain(self, y: Array) -> Array:
+        """Return where the outcome is one class, and not a proportion."""
+        return (y == 0) | (y == 1)
 
 
 def _log1p(x: Array) -> Array:

@@ -1,97 +1,96 @@
 """The objective at a point: a sum over rows, plus the penalty."""
 
-import operator
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
+import math
+from typing import NamedTuple
 
 from jaxlogreg._arrays import Array, matmul, namespace
 from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.gram import gram
+from jaxlogreg._objective.design import Dense
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, evaluate
 from jaxlogreg._objective.likelihood import Likelihood
-
-
-class Rows(NamedTuple):
-    """Some observations: X has shape (n, d), and the others (n,)."""
-
-    X: Array
-    y: Array
-    weight: Array
-    offset: Array
-
-    def take(self, index: Array | slice) -> "Rows":
-        return Rows(*(part[index] for part in self))
-
-
-class Evaluation(NamedTuple):
-    """What a solver learns at a point. Every field is a sum over rows, so parts just add up.
-
-    Attributes:
-        value: The objective.
-        gradient: Its gradient.
-        curvature: Its Hessian, at order 2.
-        reach: At order 2, each column's sum of fourth powers over the rows that have curvature.
-            Its fourth root bounds their entries, and so how far a step can move their logits.
-    """
-
-    value: Array
-    gradient: Array
-    curvature: Array | None = None
-    reach: Array | None = None
-
-
-def largest_power(dtype: Any) -> float:
-    """Return where the terms of `reach` are capped. A sum this large bounds nothing."""
-    return float(jnp.finfo(dtype).max) ** 0.8
-
-
-def add(a: Evaluation, b: Evaluation) -> Evaluation:
-    return jax.tree.map(operator.add, a, b)
+from jaxlogreg._objective.multinomial import canonical
 
 
 class Objective(NamedTuple):
-    """sum_i w_i loss(logit_i, y_i) + sum_j l2_j coef_j^2 / 2, as a function of a point in `basis`.
+    """sum_i w_i loss(logit_i, y_i) + sum_j (l2_j coef_j^2 / 2 + l1_j |coef_j|), in `basis`.
 
-    `l2` has shape (d + 1,), and its first entry, the intercept's, is 0.
+    Attributes:
+        l2: Shape (d + 1,). Its first entry, the intercept's, is 0.
+        l1: Likewise, or None. The basis then mixes no columns. The gradient leaves this term out.
+        gauge: With K classes, adding a number to all K coefficients of a column changes no
+            probability. A penalty of this strength on their sum picks the solution that sums to 0.
     """
 
     likelihood: Likelihood
     basis: Basis
     l2: Array
+    l1: Array = None
+    gauge: Array = None
 
-    def over(self, rows: Rows, point: Array, order: int) -> Evaluation:
-        """Return these rows' share of the objective, with derivatives up to `order`.
+    @property
+    def free(self) -> Array:
+        """Which entries of a point may move."""
+        return self.spread(self.basis.free)
 
-        Their X has already been through `basis.columns`.
-        """
-        # The constant column stays apart: joining it to the others can triple the time of a pass.
-        Z, constant = rows.X, self.basis.constant
-        logits = constant * point[0] + matmul(Z, point[1:]) + rows.offset
-        loss, residual, curvature = self.likelihood.weighted(logits, rows.y, rows.weight)
-        gradient = jnp.append(constant * residual.sum(), matmul(residual, Z))
-        if order == 1:
-            return Evaluation(loss.sum(), gradient)
-        Z = self.basis.with_constant(Z)
-        powers = jnp.minimum(Z**4, largest_power(Z.dtype))
-        reach = matmul((curvature != 0).astype(Z.dtype), powers)
-        return Evaluation(loss.sum(), gradient, gram(Z, curvature), reach)
+    @property
+    def kinks(self) -> Array:
+        """The L1 term is sum(kinks * |point|)."""
+        return self.spread(self.l1 * self.basis.scale)
+
+    @property
+    def unpenalised(self) -> Array:
+        """Which columns, the intercept first, are solved for with no penalty."""
+        return self.basis.free & (self.l2 == 0) & (True if self.l1 is None else self.l1 == 0)
+
+    def spread(self, per_column: Array) -> Array:
+        return per_column.repeat(math.prod(self.likelihood.shape))
+
+    def shaped(self, point: Array) -> Array:
+        return point.reshape(-1, *self.likelihood.shape)
+
+    def to_raw(self, point: Array) -> tuple[Array, Array]:
+        """Return the caller's intercept and coefficients."""
+        return self.basis.to_raw(self.shaped(point))
+
+    def from_raw(self, intercept: Array, coef: Array) -> Array:
+        return self.basis.from_raw(intercept, coef).ravel()
+
+    def estimates(self, point: Array) -> tuple[Array, Array]:
+        """As `to_raw`, with the freedom that several classes leave taken up in a stated way."""
+        intercept, coef = self.to_raw(point)
+        if not self.likelihood.shape:
+            return intercept, coef
+        l1 = None if self.l1 is None else self.l1[1:]
+        return intercept - intercept.mean(), canonical(coef, l1, self.l2[1:])
+
+    def over(self, rows: Rows, point: Array, order: Order) -> Evaluation:
+        """Return these rows' share of the objective. Their X has been through `basis.columns`."""
+        return evaluate(self.likelihood, Dense(self.basis.constant, rows.X), rows, point, order)
 
     def penalty(self, point: Array) -> Array:
-        centred = self.basis.centred(point)
-        return (self.l2 * centred * centred).sum() / 2
+        centred = self.basis.centred(self.shaped(point)).T
+        total = (self.l2 * centred * centred).sum() / 2
+        if self.gauge is not None:
+            total += (self.gauge * self.shaped(point).sum(axis=1) ** 2).sum() / 2
+        return total if self.l1 is None else total + (self.kinks * abs(point)).sum()
 
     def complete(self, point: Array, total: Evaluation) -> Evaluation:
-        """Return the whole objective, given the total over all rows."""
-        xp, (_, scale, free, mix, _) = namespace(self, point, total), self.basis
-        slope = self.l2 * self.basis.centred(point) * scale
-        gradient = total.gradient + (slope if mix is None else matmul(slope, mix))
-        value = total.value + self.penalty(point)
+        """Return the whole objective, given the total over all rows, of order 1 or 2."""
+        xp, (_, scale, _, mix, _), free = namespace(self, point, total), self.basis, self.free
+        slope = self.l2 * self.basis.centred(self.shaped(point)).T * scale
+        slope = slope if mix is None else matmul(slope, mix)
+        if self.gauge is not None:
+            slope += self.gauge * self.shaped(point).sum(axis=1)
+        value, gradient = total.value + self.penalty(point), total.gradient + slope.T.ravel()
         if total.curvature is None:
             return Evaluation(value, xp.where(free, gradient, 0))
         bend = self.l2 * scale * scale
-        curvature = total.curvature + (xp.diag(bend) if mix is None else matmul(mix.T * bend, mix))
+        bend = xp.diag(bend) if mix is None else matmul(mix.T * bend, mix)
+        for K in self.likelihood.shape:
+            bend = xp.kron(bend, xp.eye(K, dtype=bend.dtype))
+            if self.gauge is not None:
+                bend += xp.kron(xp.diag(self.gauge), xp.ones((K, K), bend.dtype))
         # Coordinates held at 0 get no slope and a curvature of their own, so no step moves them.
         held = xp.diag(xp.where(free, 0, 1 + xp.abs(value)))
-        curvature = xp.where(free & free[:, None], curvature, held)
+        curvature = xp.where(free & free[:, None], total.curvature + bend, held)
         return Evaluation(value, xp.where(free, gradient, 0), curvature, total.reach)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, cholesky, cholesky_solve, namespace, while_loop
-from jaxlogreg._objective.objective import largest_power
+from jaxlogreg._objective.design import largest_power
 
 
 class Curvature(NamedTuple):
@@ -20,6 +20,7 @@ class Curvature(NamedTuple):
     unit: Array
     regular: Array
     bounds: Array
+    damping: Array
 
     def solve(self, vector: Array) -> Array:
         """Return H^-1 vector."""
@@ -61,4 +62,4 @@ def factorize(hessian: Array, reach: Array, size: Array) -> Curvature:
     probe = np.cos(np.arange(1, len(unit) + 1) ** 2).astype(unit.dtype)
     smallest = 1 / xp.abs(cholesky_solve(lower, probe)).max()
     bounds = xp.where(reach < largest_power(reach.dtype), xp.sqrt(xp.sqrt(reach)), np.inf)
-    return Curvature(lower, unit, smallest > 50 * damping, bounds)
+    return Curvature(lower, unit, smallest > 50 * damping, bounds, damping)

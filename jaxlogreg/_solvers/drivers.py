@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import QUICK_COMPILE, Array
-from jaxlogreg._objective.objective import Evaluation, Objective
+from jaxlogreg._objective.evaluation import Evaluation
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers.state import RUNNING, Solver, State
 
 # A compiled loop ignores Ctrl-C, so it comes back after this many steps, sooner if they are long.

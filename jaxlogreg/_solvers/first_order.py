@@ -3,14 +3,14 @@
 import math
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxlogreg._arrays import Array, matmul, namespace, select
-from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
@@ -94,7 +94,7 @@ class Ascent(NamedTuple):
     goal: Goal
 
     @property
-    def order(self) -> int:
+    def order(self) -> Literal[1, 2]:
         return 1
 
     def init(self, point: Array) -> State:
@@ -123,7 +123,7 @@ class OptaxSolver:
     optimizer: Any = field(metadata={"static": True})
     batch_size: int | None = field(metadata={"static": True})
     n_rows: int = field(metadata={"static": True})
-    order: int = field(default=1, metadata={"static": True})
+    order: Literal[1, 2] = field(default=1, metadata={"static": True})
 
     @jax.jit
     def init(self, point: Array) -> State:

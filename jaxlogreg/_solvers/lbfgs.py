@@ -1,11 +1,10 @@
 """Limited-memory BFGS, started from an approximate Hessian."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxlogreg._arrays import Array, matmul, namespace, select, triangular_solve
-from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers import line_search
-from jaxlogreg._solvers.curvature import Curvature
 from jaxlogreg._solvers.newton import SAFE_MOVEMENT
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
@@ -23,15 +22,20 @@ class Pairs(NamedTuple):
 class LBFGS(NamedTuple):
     """L-BFGS, with its two loops written as two triangular solves.
 
-    It stops when its estimate of the relative objective gap is below `tol`, and Newton's test
-    passes with the preconditioner as the Hessian. The caller must check that it still is one.
+    Its own estimate of the objective gap proves nothing, so it has one of two stopping tests.
+
+    Attributes:
+        preconditioner: Without `lower_bound`, a `Curvature`, with which Newton's test must pass.
+            The caller must check that it is still close to the Hessian.
+        lower_bound: A matrix that the Hessian is sure to exceed. It bounds the gap from above.
     """
 
     tol: Array
-    preconditioner: Curvature
+    preconditioner: Any
+    lower_bound: Any = None
 
     @property
-    def order(self) -> int:
+    def order(self) -> Literal[1, 2]:
         return 1
 
     def init(self, point: Array) -> State:
@@ -52,13 +56,22 @@ class LBFGS(NamedTuple):
         pairs = select(xp.sum(step * change) > 0, shifted, state.memory)
         step = -self._solve(pairs, evaluation.gradient)
         gap = -xp.sum(evaluation.gradient * step) / 2
-        movement = self.preconditioner.movement(self.preconditioner.solve(evaluation.gradient))
-        close = (movement < SAFE_MOVEMENT) & (movement**4 <= self.tol)
-        # The last step is free, and gains what the one before it did, up to tenfold.
-        gain = xp.clip(xp.nan_to_num(before / gap), 1, 10)
-        close &= gap <= gain * self.tol * abs(evaluation.value)
-        status = select(close, Status.CONVERGED, RUNNING)
+        status = self._status(evaluation, gap, before)
         return line_search.propose(state, evaluation, step, status, pairs)
+
+    def _status(self, evaluation: Evaluation, gap: Array, gap_before: Array) -> Array:
+        xp, gradient, goal = namespace(gap), evaluation.gradient, self.tol * abs(evaluation.value)
+        if self.lower_bound is not None:
+            proven = xp.sum(gradient * self.lower_bound.solve(gradient)) / 2 <= goal
+            # A very weak penalty proves nothing before rounding error sets in.
+            return select(
+                proven, Status.CONVERGED, select(gap <= 1e-6 * goal, Status.STALLED, RUNNING)
+            )
+        movement = self.preconditioner.movement(self.preconditioner.solve(gradient))
+        # The last step is free, and gains what the one before it did, up to tenfold.
+        gain = xp.clip(xp.nan_to_num(gap_before / gap), 1, 10)
+        close = (movement < SAFE_MOVEMENT) & (movement**4 <= self.tol) & (gap <= gain * goal)
+        return select(close, Status.CONVERGED, RUNNING)
 
     def _solve(self, pairs: Pairs, gradient: Array) -> Array:
         xp, (S, Y) = namespace(pairs, gradient), pairs

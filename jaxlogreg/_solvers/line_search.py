@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg._arrays import Array, cond, namespace, select
-from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers.state import State
 from jaxlogreg._status import Status
 
 MOST_REJECTIONS = 60  # Each at least halves the step, which is by then below rounding.
 
 
-def settle(state: State, evaluation: Evaluation, onward: Callable[[], State]) -> State:
-    """Return the state `onward()` if the trial lowered the objective, or else a shorter trial."""
+def settle(
+    state: State, evaluation: Evaluation, onward: Callable[[], State], kink: Array = 0
+) -> State:
+    """Return the state `onward()` if the trial lowered the objective, or else a shorter trial.
+
+    `kink` is the change in any L1 term, which the gradients leave out.
+    """
     xp, step = namespace(evaluation.value), state.trial - state.point
-    slope, slope_after = xp.vdot(state.gradient, step), xp.vdot(evaluation.gradient, step)
+    slope, slope_after = (xp.vdot(at.gradient, step) + kink for at in (state, evaluation))
     rise, starting = evaluation.value - state.value, state.n_iter < 0
     # Near the optimum the rise is rounding noise, so the slopes judge (Hager and Zhang, 2005).
     noisy = abs(rise) <= float(np.finfo(step.dtype).eps) ** 0.6 * abs(state.value)
@@ -35,13 +40,15 @@ def settle(state: State, evaluation: Evaluation, onward: Callable[[], State]) ->
     return cond(finite & good, onward, shorter)
 
 
-def propose(state: State, evaluation: Evaluation, step: Array, status: Array, memory: Any) -> State:
+def propose(
+    state: State, evaluation: Evaluation, step: Array, status: Array, memory: Any, kink: Array = 0
+) -> State:
     """Return the state that accepts the point just evaluated, and tries `step` from it."""
     # Where the loss is nearly linear, an uncapped step is astronomical.
     room, length = 8 + 2 * abs(state.trial).max(), abs(step).max()
     step = step * select(length > room, room / length, 1.0)
     moved = state.accept(evaluation, state.trial + step, status, memory)
     # A converged solver trusts its quadratic model for this last step, and saves an evaluation.
-    done, gain = status == Status.CONVERGED.value, (evaluation.gradient * step).sum() / 2
+    done, gain = status == Status.CONVERGED.value, ((evaluation.gradient * step).sum() + kink) / 2
     point, value = select(done, (moved.trial, moved.value + gain), (moved.point, moved.value))
     return moved._replace(point=point, value=value)

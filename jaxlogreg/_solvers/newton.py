@@ -1,11 +1,11 @@
 """Newton's method, with the stopping test that proves a finite optimum."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxlogreg._arrays import Array, namespace, select
-from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers import line_search
 from jaxlogreg._solvers.curvature import Curvature, factorize
 from jaxlogreg._solvers.state import RUNNING, State
@@ -38,13 +38,13 @@ class Newton(NamedTuple):
     floor: Array
 
     @property
-    def order(self) -> int:
+    def order(self) -> Literal[1, 2]:
         return 2
 
     def init(self, point: Array) -> State:
         xp = namespace(point)
         ones = xp.ones_like(point)
-        unknown = Curvature(xp.diag(ones), ones, np.False_, ones)
+        unknown = Curvature(xp.diag(ones), ones, np.False_, ones, xp.zeros((), point.dtype))
         return State.at(point, Memory(unknown, xp.asarray(np.inf, point.dtype)))
 
     def update(self, state: State, evaluation: Evaluation) -> State:
@@ -56,15 +56,20 @@ class Newton(NamedTuple):
         curvature = factorize(hessian, reach, size)
         step = -curvature.solve(gradient)
         movement = curvature.movement(step)
-
-        exhausted = -(gradient * step).sum() <= 100 * np.finfo(value.dtype).eps * size
-        # Steps shrink quadratically until they are nothing but rounding error.
-        at_rounding = exhausted & (movement > state.memory.movement / 2)
-        close = (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= self.tol))
-        status = select(
-            curvature.regular,
-            select(close, Status.CONVERGED, RUNNING),
-            # A flat direction with a slope is only a poor start; one without is the end.
-            select(exhausted, Status.SINGULAR, RUNNING),
-        )
+        decrease = -(gradient * step).sum() / size
+        status = verdict(self.tol, curvature.regular, decrease, movement, state.memory.movement)
         return line_search.propose(state, evaluation, step, status, Memory(curvature, movement))
+
+
+def verdict(tol: Array, regular: Array, decrease: Array, movement: Array, before: Array) -> Array:
+    """Return the status, given a step's relative decrease, its movement, and the last step's."""
+    exhausted = decrease <= 100 * np.finfo(movement.dtype).eps
+    # Steps shrink quadratically until they are nothing but rounding error.
+    at_rounding = exhausted & (movement > before / 2)
+    close = (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= tol))
+    # A flat direction with a slope is only a poor start; one without is the end.
+    return select(
+        regular,
+        select(close, Status.CONVERGED, RUNNING),
+        select(exhausted, Status.SINGULAR, RUNNING),
+    )

@@ -1,11 +1,11 @@
 """What every solver is and keeps."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxlogreg._arrays import Array, namespace
-from jaxlogreg._objective.objective import Evaluation
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._status import Status
 
 RUNNING = Status.MAX_ITER  # What the status would be if the driver stopped now.
@@ -53,7 +53,7 @@ class Solver(Protocol):
     """A pytree whose numbers are leaves, so that changing one compiles nothing."""
 
     @property
-    def order(self) -> int:
+    def order(self) -> Literal[1, 2]:
         """1 if the solver needs gradients, 2 if it needs curvature too."""
 
     def init(self, point: Array) -> State: ...

@@ -1,0 +1,202 @@
+"""`fit_path`: fits along a sequence of penalties, and the choice among them by cross-validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg._fitting import eager, folds, inputs, intake
+from jaxlogreg._fitting.batches import Stream
+from jaxlogreg._fitting.fit import finished_model, warn_of
+from jaxlogreg._fitting.model import Model
+from jaxlogreg._fitting.options import Options
+from jaxlogreg._objective.evaluation import Rows
+from jaxlogreg._precision import float64, is_traced
+
+
+@dataclass(frozen=True, repr=False)
+class Path:
+    """The result of `fit_path`. Arrays have one entry for each penalty.
+
+    Attributes:
+        cv_loss: The held-out log loss per unit of weight, or None without `cv`.
+        cv_se: Its standard error over the folds.
+    """
+
+    l1: np.ndarray
+    l2: np.ndarray
+    models: tuple[Model, ...]
+    cv_loss: np.ndarray | None = None
+    cv_se: np.ndarray | None = None
+
+    @property
+    def coef(self) -> np.ndarray:
+        return np.array([model.coef for model in self.models])
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return np.array([model.intercept for model in self.models])
+
+    @property
+    def best_index(self) -> int:
+        """The position of the lowest held-out loss."""
+        if self.cv_loss is None:
+            raise ValueError("This path has no held-out loss to choose by. Pass cv=5 to fit_path.")
+        return int(np.argmin(self.cv_loss))
+
+    @property
+    def one_se_index(self) -> int:
+        """The position of the strongest penalty within one standard error of the best."""
+        best = self.best_index
+        assert self.cv_loss is not None and self.cv_se is not None
+        near = np.flatnonzero(self.cv_loss <= self.cv_loss[best] + self.cv_se[best])
+        return int(max(near, key=lambda k: (self.l1[k].sum(), self.l2[k].sum())))
+
+    @property
+    def best(self) -> Model:
+        return self.models[self.best_index]
+
+    @property
+    def one_se(self) -> Model:
+        return self.models[self.one_se_index]
+
+    def __repr__(self) -> str:
+        marks = {0: "first", len(self.models) - 1: "last"}
+        if self.cv_loss is not None:
+            marks |= {self.one_se_index: "one_se", self.best_index: "best"}
+        lines = [
+            f"  {name:<6} l1 {self.l1[k].mean():<10.4g} l2 {self.l2[k].mean():<10.4g} "
+            f"{np.count_nonzero(self.models[k].coef)} non-zero"
+            + ("" if self.cv_loss is None else f", held-out loss {self.cv_loss[k]:.4f}")
+            for k, name in sorted(marks.items())
+        ]
+        return "\n".join([f"Path: {len(self.models)} fits", *lines])
+
+
+def fit_path(
+    X: Any,
+    y: Any,
+    *,
+    l1: Any = None,
+    l2: Any = 0.0,
+    cv: Any = None,
+    seed: int = 0,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    tol: float | None = None,
+) -> Path:
+    """Return fits along a sequence of penalties, each started from the one before.
+
+    Args:
+        X: As for `fit`, but in memory.
+        y: As for `fit`.
+        l1: A number; a sequence of numbers, or of one number per column; or "auto", for 100
+            values from the least that zeroes every coefficient down to a hundredth of it. The
+            default is "auto" if `l2` is one number, and otherwise 0.
+        l2: Likewise. Its "auto" runs from a penalty that dwarfs the data to one they dwarf.
+        cv: A number of stratified folds; each row's fold; (train, test) pairs of row numbers; or
+            an object with a `split` method. A fold's penalty is scaled by its share of the weight.
+        seed: Seeds the folds.
+        sample_weight: As for `fit`, like `offset`, `fit_intercept` and `tol`.
+    """
+    if is_traced(X, y, l1, l2, sample_weight, offset) or isinstance(X, Stream):
+        raise ValueError(
+            "fit_path needs data in memory, outside jit, vmap and grad. Map or loop over fit instead."
+        )
+    options = Options(l2=1.0, fit_intercept=fit_intercept, tol=tol)
+    with float64():
+        table = inputs.arrays(X, y, sample_weight, offset)
+        data = intake.read(table, options)
+        rows = table.rows._replace(y=data.outcomes(table.rows.y))
+        l1, l2 = _grids(l1, l2, rows, table, options)
+        models = _along(data, options, l1, l2)
+        warn_of(next((model for model in models if model.aliased), models[0]), "")
+        if cv is None:
+            return Path(l1, l2, models)
+
+        losses, weights = [], []
+        for number, (train, test) in enumerate(folds.split(cv, rows, seed)):
+            share = train.sum() / rows.weight.sum()
+            try:
+                fold = intake.read(table._replace(rows=table.rows._replace(weight=train)), options)
+                fits = _along(fold, options, share * l1, share * l2)
+            except ValueError as error:
+                error.add_note(
+                    f"This happened in fold {number}. Try fewer folds, or a penalty above 0."
+                )
+                raise
+            held_out = rows._replace(weight=test).take(np.flatnonzero(test))
+            losses.append([_log_loss(model, held_out) for model in fits])
+            weights.append(test.sum())
+    mean = np.average(losses, axis=0, weights=weights)
+    variance = np.average((np.array(losses) - mean) ** 2, axis=0, weights=weights)
+    return Path(l1, l2, models, mean, np.sqrt(variance / max(len(losses) - 1, 1)))
+
+
+def _along(
+    data: intake.Data, options: Options, l1: np.ndarray, l2: np.ndarray
+) -> tuple[Model, ...]:
+    problems = [
+        options._replace(l1=a, l2=b).problem(data.columns, data.classes, data.y_dtype)
+        for a, b in zip(l1, l2, strict=True)
+    ]
+    return tuple(
+        finished_model(solution, data, options)
+        for solution in eager.solve_along(problems, data.source)
+    )
+
+
+def _log_loss(model: Model, rows: Rows) -> float:
+    log_proba = model.predict_log_proba(
+        rows.X, offset=rows.offset if model.schema.has_offset else None
+    )
+    return float(
+        np.average(
+            -(_indicators(rows.y, log_proba.shape[1]) * log_proba).sum(axis=1), weights=rows.weight
+        )
+    )
+
+
+def _indicators(y: np.ndarray, n_classes: int) -> np.ndarray:
+    return np.c_[1 - y, y] if n_classes == 2 else np.eye(n_classes)[y.astype(int)]
+
+
+def _grids(
+    l1: Any, l2: Any, rows: Rows, table: inputs.Arrays, options: Options
+) -> Sequence[np.ndarray]:
+    if l1 is None:
+        l1 = "auto" if np.ndim(l2) == 0 and not isinstance(l2, str) else 0.0
+    if isinstance(l1, str) and l1 == "auto":
+        l1 = _steepest_slope(rows, table, options) * (1 + 1e-9) * np.geomspace(1, 0.01, 100)
+    if isinstance(l2, str) and l2 == "auto":
+        kept = rows.X[np.flatnonzero(rows.weight)[:: len(rows.y) // 2000 + 1]].astype(float)
+        variance = (kept * kept).mean(axis=0) - kept.mean(axis=0) ** 2
+        l2 = rows.weight.sum() * max(variance.mean(), 1e-300) * np.geomspace(10, 1e-6, 100)
+    grids = [
+        np.atleast_1d(inputs.as_numbers(name, np.asarray(grid))).astype(float)
+        for name, grid in (("l1", l1), ("l2", l2))
+    ]
+    length = max(map(len, grids))
+    if any(len(grid) not in (1, length) for grid in grids) or not all(map(len, grids)):
+        raise ValueError(
+            f"l1 has {len(grids[0])} values and l2 has {len(grids[1])}. Pass one, or as many of each."
+        )
+    return [np.repeat(grid, length // len(grid), axis=0) for grid in grids]
+
+
+def _steepest_slope(rows: Rows, table: inputs.Arrays, options: Options) -> float:
+    """Return the largest slope of the loss at zero coefficients: the least l1 that keeps them so."""
+    n = len(rows.y)
+    nothing = table._replace(
+        rows=table.rows._replace(X=np.zeros((n, 1))),
+        columns=inputs.Columns(1, None, table.columns.has_offset),
+    )
+    (null,) = _along(intake.read(nothing, options), options, np.zeros(1), np.ones(1))
+    proba = null.predict_proba(
+        np.zeros((n, 1)), offset=rows.offset if table.columns.has_offset else None
+    )
+    residual = rows.weight[:, None] * (proba - _indicators(rows.y, proba.shape[1]))
+    with np.errstate(invalid="ignore"):  # A NaN in X is reported by the fit itself.
+        return float(np.nan_to_num(np.abs(residual.T @ rows.X), posinf=0).max(initial=0)) or 1.0

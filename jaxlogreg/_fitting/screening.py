@@ -1,0 +1,66 @@
+"""L1 fits of many columns: solve on the few that can be non-zero, then check all the others."""
+
+import numpy as np
+
+from jaxlogreg._data.matrix import Matrix
+from jaxlogreg._fitting.descent import Descent
+from jaxlogreg._fitting.problem import require_small
+from jaxlogreg._objective.basis import Basis
+from jaxlogreg._solvers.drivers import Run
+
+
+class WorkingSet:
+    """The columns in play. They only grow, so a path of penalties reuses them and their Hessian."""
+
+    def __init__(self, whole: Descent) -> None:
+        self._whole, self._chosen = whole, np.zeros(len(whole.objective.l2), bool)
+        self._part: Descent | None = None
+        self._gradient: tuple[np.ndarray, np.ndarray] | None = None
+
+    def minimise(self, limit: int) -> None:
+        whole = self._whole
+        self._grow()
+        while True:
+            part, objective, chosen = self._part, whole.objective, self._chosen
+            assert part is not None
+            scale, entries = objective.basis.scale[chosen], objective.spread(chosen)
+            part.objective = objective._replace(
+                basis=Basis(
+                    np.zeros(len(scale) - 1), np.ones(len(scale)), objective.basis.free[chosen]
+                ),
+                l2=objective.l2[chosen] * scale * scale,
+                l1=objective.l1[chosen] * scale,
+                gauge=None if objective.gauge is None else objective.gauge[chosen],
+            )
+            part.point, part.history = whole.point[entries], []
+            if not part.quasi(limit - whole.steps):
+                part.exact(limit - whole.steps)
+            point = np.zeros(len(entries))
+            point[entries] = part.point
+            whole.record(Run(part.run.state._replace(point=point), part.run.history))
+            if not (whole.converged and self._grow()):
+                return
+
+    def _grow(self) -> bool:
+        """Add the columns that break the optimality conditions, and return whether there were any."""
+        whole, chosen, objective = self._whole, self._chosen, self._whole.objective
+        if chosen.all():
+            return False
+        if self._gradient is None or self._gradient[0] is not whole.point:
+            self._gradient = whole.point, whole.source.total(objective, whole.point, 1).gradient
+        pull = np.abs(self._gradient[1]) / objective.kinks
+        pull[(whole.point != 0) | (objective.kinks == 0)] = np.inf
+        pull = np.where(chosen, -1, pull.reshape(len(chosen), -1).max(axis=1))
+        breaking, size = np.count_nonzero(pull > 1 + 1e-12), np.count_nonzero(chosen)
+        if not breaking:
+            return False
+        # Take the runners-up too, which the next penalty would ask for; but at most double.
+        count = max(min(breaking, size) + size // 3 + 30, np.count_nonzero(pull == np.inf))
+        chosen[np.argsort(-pull)[:count]] = True
+        require_small(
+            np.count_nonzero(objective.spread(chosen)), "Raise l1, so that fewer are non-zero."
+        )
+        columns = whole.fine.picked(objective.basis, np.flatnonzero(chosen[1:]))
+        source = Matrix(whole.fine.rows._replace(X=columns), objective.basis)
+        self._part = Descent(objective, source, source, whole.point, whole.newton, whole.report)
+        return True

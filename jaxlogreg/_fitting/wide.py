@@ -1,0 +1,62 @@
+"""Ridge fits that form no Hessian, for many columns or many classes."""
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, cholesky
+from jaxlogreg._data.matrix import Matrix
+from jaxlogreg._fitting.descent import Descent
+from jaxlogreg._fitting.survey import MOST_SHARED_COLUMNS
+from jaxlogreg._objective.evaluation import Evaluation
+from jaxlogreg._solvers.lbfgs import LBFGS
+from jaxlogreg._solvers.matrix_free import Diagonal, Local, NewtonCG, Shared
+
+
+def minimise(descent: Descent, limit: int, newton: bool) -> None:
+    """Run L-BFGS until the penalty proves the gap small, and Newton-CG if it cannot."""
+    if not newton:
+        # The curvature changes most in the first steps, so it is measured again after them.
+        for steps in (6, 400):
+            approximation, lower_bound = _preconditioners(descent)
+            descent.stage(LBFGS(descent.newton.tol, approximation, lower_bound), min(limit, steps))
+            if descent.converged or descent.steps >= limit:
+                return
+    descent.stage(NewtonCG(descent.newton.tol, lambda point: _hessian_at(descent, point)), limit)
+
+
+def _preconditioners(descent: Descent) -> tuple[Diagonal | Shared, Diagonal]:
+    """Return an approximation of the Hessian, and a matrix that it is sure to exceed."""
+    objective = descent.objective
+    diagonal, ridge = _hessian_at(descent, descent.point).approximation, _ridge(descent)
+    lower_bound = diagonal._replace(diagonal=ridge[1:, None])
+    if len(ridge) > MOST_SHARED_COLUMNS or isinstance(descent.source, Matrix):
+        return diagonal, lower_bound
+    shared, free = (
+        descent.fine.total(objective, descent.point, "shared").curvature,
+        objective.basis.free,
+    )
+    shared = np.where(
+        free & free[:, None], shared + np.diag(ridge + 1e-10 * np.diag(shared)), np.eye(len(free))
+    )
+    return Shared(cholesky(shared), diagonal.intercept / diagonal.intercept.mean()), lower_bound
+
+
+def _hessian_at(descent: Descent, point: Array) -> Local:
+    objective, source = descent.objective, descent.source
+    *_, curvature, reach = source.total(objective, point, "diagonal")
+    # The intercept's column is 1 here, so the first row of sums is its row of the Hessian.
+    sums, squares = curvature.reshape(2, len(objective.l2), -1)
+    intercept = sums[0] + 1e-300
+    mean = sums[1:] / intercept * objective.basis.free[0]
+    spread = np.maximum(squares[1:] - mean * sums[1:], 1e-12 * squares[1:])
+
+    def times(vector: Array) -> Array:
+        product = source.total(objective, np.stack([point, vector]), "product").curvature
+        # The penalty is quadratic, so its gradient at the vector is its Hessian times the vector.
+        return objective.complete(vector, Evaluation(0.0, product)).gradient
+
+    return Local(times, Diagonal(intercept, mean, spread + _ridge(descent)[1:, None]), reach**0.25)
+
+
+def _ridge(descent: Descent) -> Array:
+    scale = descent.objective.basis.scale
+    return descent.objective.l2 * scale * scale

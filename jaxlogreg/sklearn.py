@@ -1,0 +1,155 @@
+"""A drop-in for scikit-learn's `LogisticRegression`. It needs scikit-learn installed."""
+
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse, special
+from sklearn import exceptions
+from sklearn.base import BaseEstimator
+from sklearn.linear_model._base import LinearClassifierMixin, SparseCoefMixin
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, validate_data
+
+import jaxlogreg as jlr
+
+__all__ = ["LogisticRegression"]
+
+SOLVERS = (
+    "auto",
+    "lbfgs",
+    "liblinear",
+    "newton-cd",
+    "newton-cd-gram",
+    "newton-cg",
+    "newton-cholesky",
+    "sag",
+    "saga",
+)
+
+
+class LogisticRegression(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
+    """Logistic regression with scikit-learn's parameters and attributes, solved by `jaxlogreg.fit`.
+
+    `penalty`, `C`, `alpha`, `l1_ratio`, `class_weight`, `fit_intercept` and `warm_start` mean what
+    they do there. The answer is always the exact optimum, so `tol`, `dual`, `random_state`,
+    `verbose` and `n_jobs` have no effect, and neither has a `max_iter` of 100 or more. `solver`
+    matters only in that "liblinear" penalises the intercept, as scaled by `intercept_scaling`.
+    """
+
+    def __init__(
+        self,
+        penalty: str | None = "deprecated",
+        *,
+        C: float = 1.0,
+        alpha: float = 1.0,
+        l1_ratio: float | None = 0.0,
+        dual: bool = False,
+        tol: float = 1e-4,
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1,
+        class_weight: Any = None,
+        random_state: Any = None,
+        solver: str = "lbfgs",
+        max_iter: int = 100,
+        verbose: int = 0,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.penalty, self.C, self.alpha, self.l1_ratio = penalty, C, alpha, l1_ratio
+        self.fit_intercept, self.intercept_scaling = fit_intercept, intercept_scaling
+        self.class_weight, self.warm_start = class_weight, warm_start
+        self.solver, self.dual, self.tol, self.max_iter = solver, dual, tol, max_iter
+        self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        l1, l2 = self._penalties()
+        if self.solver not in SOLVERS:
+            raise ValueError(f"solver is {self.solver!r}. Pass one of {SOLVERS}.")
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        if sample_weight is not None or self.class_weight is not None:
+            sample_weight = _check_sample_weight(sample_weight, X, dtype=np.float64)
+        if self.class_weight is not None:
+            by_class = compute_class_weight(
+                self.class_weight, classes=classes, y=y, sample_weight=sample_weight
+            )
+            sample_weight = sample_weight * by_class[codes]
+
+        as_column = self.solver == "liblinear" and self.fit_intercept
+        if self.solver == "liblinear" and len(classes) > 2:
+            raise ValueError(
+                "solver='liblinear' takes two classes. Pass another, or use OneVsRestClassifier."
+            )
+        if as_column:
+            ones = np.full((len(y), 1), self.intercept_scaling, X.dtype)
+            X = sparse.hstack([X, ones]) if sparse.issparse(X) else np.hstack([X, ones])
+        with warnings.catch_warnings(action="ignore", category=jlr.ConvergenceWarning):
+            model = jlr.fit(
+                X,
+                codes,
+                l1=l1,
+                l2=l2,
+                sample_weight=sample_weight,
+                fit_intercept=self.fit_intercept and not as_column,
+                max_iter=self.max_iter if self.max_iter < 100 else None,
+                init=self._start(X.shape[1], len(classes)),
+            )
+        if not model.converged:
+            warnings.warn(model.message, exceptions.ConvergenceWarning, stacklevel=2)
+
+        coef, intercept = np.atleast_2d(model.coef.T), np.atleast_1d(model.intercept)
+        if as_column:
+            coef, intercept = coef[:, :-1], coef[:, -1] * self.intercept_scaling
+        self.classes_, self.coef_, self.intercept_ = classes, coef.copy(), intercept
+        self.n_iter_ = np.array([max(model.n_iter, min(self.max_iter, 1))], np.int32)
+        self.solver_ = self.solver
+        return self
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        logits = self.decision_function(X)
+        return special.log_softmax(
+            np.c_[0 * logits, logits] if logits.ndim == 1 else logits, axis=1
+        )
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _penalties(self) -> tuple[float, float]:
+        C, alpha, ratio = 1.0 if self.C == "deprecated" else self.C, self.alpha, self.l1_ratio
+        if not (isinstance(C, Real) and C > 0 and isinstance(alpha, Real) and 0 <= alpha < np.inf):
+            raise ValueError(
+                f"C is {C!r} and alpha is {alpha!r}. C must be above 0, and alpha 0 or more."
+            )
+        if C != 1 and alpha != 1:
+            raise ValueError("C and alpha are both set. Set only one: alpha is 1 / C.")
+        if self.penalty not in ("deprecated", "elasticnet", "l1", "l2", None):
+            raise ValueError(f"penalty is {self.penalty!r}. Pass 'l1', 'l2', 'elasticnet' or None.")
+        if self.penalty is None:
+            return 0.0, 0.0
+        if self.penalty in ("l1", "l2"):
+            if ratio not in (None, 0, self.penalty == "l1"):
+                raise ValueError(
+                    f"penalty={self.penalty!r} contradicts l1_ratio={ratio}. Set only one."
+                )
+            ratio = float(self.penalty == "l1")
+        elif ratio is None and self.penalty == "deprecated":
+            ratio = 0.0
+        if not (isinstance(ratio, Real) and 0 <= ratio <= 1):
+            raise ValueError(f"l1_ratio is {ratio!r}. Pass a number between 0 and 1.")
+        return alpha / C * ratio, alpha / C * (1 - ratio)
+
+    def _start(self, n_columns: int, n_classes: int) -> tuple[np.ndarray, np.ndarray] | None:
+        shape = (1 if n_classes == 2 else n_classes), n_columns
+        if not self.warm_start or getattr(getattr(self, "coef_", None), "shape", None) != shape:
+            return None
+        coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
+        return (self.intercept_[0], coef[0]) if n_classes == 2 else (self.intercept_, coef.T)

@@ -106,7 +106,7 @@ def methods(library: Callable[[str], Fit], *names: str) -> dict[str, Callable[[]
 
 
 LIBRARIES = {
-    "jaxlogreg": methods(jaxlogreg, "default"),
+    "jaxlogreg": methods(jaxlogreg, "default", "tol"),
     "scikit-learn": methods(scikit_learn, "newton-cholesky", "newton-cg", "lbfgs"),
     "statsmodels": methods(statsmodels, "newton", "lbfgs"),
     "glum": methods(glum, "irls-ls", "lbfgs"),

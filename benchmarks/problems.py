@@ -1,9 +1,11 @@
 """Synthetic problems. Each function returns X and y."""
 
-import numpy as np
-from scipy.special import expit
+from typing import Any
 
-Data = tuple[np.ndarray, np.ndarray]
+import numpy as np
+from scipy import sparse, special
+
+Data = tuple[Any, np.ndarray]
 
 
 def correlated(rng: np.random.Generator, n: int, d: int, rho: float) -> np.ndarray:
@@ -16,7 +18,7 @@ def correlated(rng: np.random.Generator, n: int, d: int, rho: float) -> np.ndarr
 
 
 def coin_flips(rng: np.random.Generator, logits: np.ndarray) -> np.ndarray:
-    return rng.binomial(1, expit(logits)).astype(float)
+    return rng.binomial(1, special.expit(logits)).astype(float)
 
 
 def tall(n: int = 1_000_000, d: int = 100) -> Data:
@@ -52,3 +54,34 @@ def tall_fortran() -> Data:
 
 def small() -> Data:
     return tall(1_000, 10)
+
+
+def wide() -> Data:
+    rng = np.random.default_rng(1)
+    X = correlated(rng, 20_000, 2_000, 0.5)
+    return X, coin_flips(rng, X @ rng.normal(0, 2 / np.sqrt(2_000), 2_000))
+
+
+def softmax() -> Data:
+    """Ten classes on 256 correlated columns, as in a linear probe on embeddings."""
+    rng = np.random.default_rng(1)
+    X = correlated(rng, 100_000, 256, 0.8)
+    proba = special.softmax(X @ rng.normal(0, 2 / 16, (256, 10)), axis=1)
+    return X, rng.multinomial(1, proba).argmax(axis=1)
+
+
+def text() -> Data:
+    """Word counts: 200,000 documents of about 50 words, word k having frequency about 1 / k."""
+    rng = np.random.default_rng(1)
+    ends = np.r_[0, np.cumsum(rng.geometric(1 / 50, 200_000))].astype(np.int32)
+    words = np.exp(rng.uniform(0, np.log(50_000), ends[-1])).astype(np.int32) - 1
+    X = sparse.csr_array((np.ones(len(words)), words, ends), (200_000, 50_000))
+    X.sum_duplicates()
+    return X, coin_flips(rng, X @ rng.normal(0, 0.2, 50_000))
+
+
+def lasso() -> Data:
+    """30 of 1,000 columns matter."""
+    rng = np.random.default_rng(1)
+    X = correlated(rng, 10_000, 1_000, 0.5)
+    return X, coin_flips(rng, X[:, rng.permutation(1_000)[:30]] @ rng.normal(0, 0.5, 30))

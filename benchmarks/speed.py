@@ -17,10 +17,23 @@ import numpy as np
 import problems
 from measure import in_new_process, show, timed, typical, with_peak
 from peers import LIBRARIES
+from scipy.special import logsumexp
 
 GAP = 1e-8
 TOLERANCES = [10 ** (-k / 2) for k in range(4, 25)]
-PROBLEMS = ["small", "tall", "tall_sorted", "tall_rare", "tall_fortran"]
+# The methods that take each problem in reasonable time and memory; None stands for all.
+PROBLEMS: dict[str, set[str] | None] = {
+    **dict.fromkeys(["small", "tall", "tall_sorted", "tall_rare", "tall_fortran"]),
+    "softmax": {"scikit-learn newton-cg", "scikit-learn lbfgs"},
+    "text": {"scikit-learn newton-cg", "scikit-learn lbfgs", "glum lbfgs"},
+    "wide": {
+        "jaxlogreg tol",
+        "scikit-learn newton-cg",
+        "scikit-learn lbfgs",
+        "glum lbfgs",
+        "optax lbfgs",
+    },
+}
 
 
 class Result(NamedTuple):
@@ -32,7 +45,11 @@ class Result(NamedTuple):
 
 def objective(X: Any, y: np.ndarray, intercept: Any, coef: Any) -> float:
     logits = X @ coef + intercept
-    return float(np.sum(np.logaddexp(0, logits) - y * logits) + np.sum(coef**2) / 2)
+    if logits.ndim > 1:
+        losses = logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
+    else:
+        losses = np.logaddexp(0, logits) - y * logits
+    return float(losses.sum() + np.sum(coef**2) / 2)
 
 
 def load(path: Path) -> tuple[Any, np.ndarray]:
@@ -40,11 +57,13 @@ def load(path: Path) -> tuple[Any, np.ndarray]:
         return pickle.load(file)
 
 
-def fastest_setting(path: Path, library: str, optimum: float) -> tuple[str, float] | None:
+def fastest_setting(
+    path: Path, library: str, methods: list[str], optimum: float
+) -> tuple[str, float] | None:
     """Tighten each method's tolerance until it is accurate, or slower than an accurate one."""
     (X, y), best, best_time = load(path), None, math.inf
-    for method, make in LIBRARIES[library].items():
-        fit = make()
+    for method in methods:
+        fit = LIBRARIES[library][method]()
         for tol in TOLERANCES:
             seconds, answer = timed(lambda: fit(X, y, tol))  # noqa: B023
             accurate = objective(X, y, *answer) <= optimum * (1 + GAP)
@@ -82,8 +101,11 @@ def compare(name: str, peers: list[str], path: Path) -> None:
         )
 
     report("jaxlogreg", "default", ours)
-    for library in peers:
-        if setting := in_new_process(fastest_setting, path, library, ours.objective):
+    for library in ("jaxlogreg", *peers):
+        suited = PROBLEMS[name] or {f"{k} {method}" for k in peers for method in LIBRARIES[k]}
+        if not (methods := [m for m in LIBRARIES[library] if f"{library} {m}" in suited]):
+            continue
+        if setting := in_new_process(fastest_setting, path, library, methods, ours.objective):
             result = in_new_process(measure, path, library, *setting)
             report(library, f"{setting[0]}, tol {setting[1]:.0e}", result)
         else:

@@ -4,7 +4,7 @@ import jax
 import mpmath
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 X8 = np.arange(1.0, 9.0).reshape(-1, 1)
 Y8 = np.array([0, 0, 1, 0, 1, 0, 1, 1])
@@ -111,3 +111,26 @@ def separated(name):
         case "combination":
             X[:, :2] = np.round(X[:, :2]) * 0.1 + 7.3
             return X, np.where(X[:, 0] == X[:, 1], y, X[:, 0] > X[:, 1]), ("x0", "x1")
+
+
+def classes_sample(n=120, d=3, classes=3):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    logits = X @ rng.normal(size=(d, classes)) * (2 / d) ** 0.5
+    return X, np.argmax(logits + rng.gumbel(size=logits.shape), axis=1)
+
+
+def violation(model, X, y, l1=0.0, l2=0.0, sample_weight=None, offset=None):
+    """Return how far the optimality conditions are from holding, relative to their terms' sizes."""
+    w = np.ones(len(y)) if sample_weight is None else sample_weight
+    X, coef = np.where(w[:, None] > 0, X, 0), np.asarray(model.coef).reshape(X.shape[1], -1)
+    logits = X @ coef + np.asarray(model.intercept) + (0 if offset is None else offset[:, None])
+    if coef.shape[1] == 1:
+        residual = w[:, None] * (expit(logits) - y[:, None])
+    else:
+        residual = w[:, None] * (softmax(logits, axis=1) - np.eye(coef.shape[1])[y])
+    X = X - np.average(X, axis=0, weights=w)
+    slope = X.T @ residual + l2 * coef
+    excess = np.where(coef == 0, np.abs(slope) - l1, np.abs(slope + l1 * np.sign(coef)))
+    relative = excess / (np.abs(X.T) @ np.abs(residual))
+    return max(relative.max(), np.abs(residual.sum(axis=0)).max() / np.abs(residual).sum())

@@ -1,16 +1,22 @@
-"""Every source gives the answer, or the error, that arrays in memory give."""
+"""Every combination of choices gives the same answer, or a clear refusal."""
 
+import itertools
+
+import jax
 import numpy as np
 import optax
 import pytest
+from scipy import sparse
 from support import (
     HARD_CASES,
+    classes_sample,
     distance_to_optimum,
     estimates,
     hard_case,
     sample,
     separated,
     sharded,
+    violation,
 )
 
 import jaxlogreg as jlr
@@ -63,3 +69,76 @@ def test_aliasing_and_bad_values(fit):
 def test_solvers(fit, solver):
     X, y = sample()
     assert distance_to_optimum(estimates(fit(X, y, solver=solver)), X, y) < 1e-6
+
+
+LIKELIHOODS = {
+    "binary": {},
+    "multinomial": {},
+    "custom": {"loss": lambda z, y: jax.nn.softplus(z) - y * z},
+}
+PENALTIES = {"none": {}, "l2": {"l2": 2}, "l1": {"l1": 6}, "both": {"l1": 6, "l2": 2}}
+SOLVERS = {
+    "auto": "auto",
+    "newton": "newton",
+    "lbfgs": "lbfgs",
+    "ascent": jlr.GradientAscent(0.02),
+    "optax": optax.sgd(3.0),
+}
+CHOICES = (
+    LIKELIHOODS,
+    PENALTIES,
+    SOLVERS,
+    ["array", "sparse", "stream", "sharded"],
+    ["eager", "jit"],
+)
+
+
+def refusal(penalty, solver, source, transform):
+    """The table in docs/fitting.md."""
+    if transform == "jit" and source != "array":
+        return "outside jit"
+    if solver in ("ascent", "optax") and "l1" in PENALTIES[penalty]:
+        return "exact zeros"
+    return "dense X" if solver in ("ascent", "optax") and source == "sparse" else None
+
+
+def pairwise():
+    """Yield combinations until each pair of choices has been in one: that works, if any does."""
+
+    def pairs(case):
+        return {(pair, refusal(*case[1:])) for pair in itertools.combinations(case, 2)}
+
+    cases = {case: pairs(case) for case in itertools.product(*CHOICES)}
+    wanted = set().union(*cases.values())
+    while wanted:
+        case = max(cases, key=lambda case: len(cases[case] & wanted))
+        wanted -= cases[case]
+        yield case
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "penalty", "solver", "source", "transform"), list(pairwise())
+)
+def test_every_pair_of_choices_is_right_or_refused(likelihood, penalty, solver, source, transform):
+    X, y = classes_sample(classes=3 if likelihood == "multinomial" else 2)
+    options = LIKELIHOODS[likelihood] | PENALTIES[penalty] | {"solver": SOLVERS[solver]}
+    data = {
+        "array": (X, y),
+        "sparse": (sparse.csr_array(X), y),
+        "sharded": (sharded(X), y),
+        "stream": (jlr.Stream(lambda: [(X, y)]), None),
+    }[source]
+
+    def fit():
+        if transform == "eager":
+            return jlr.fit(*data, **options)
+        with jax.enable_x64(True):
+            return jax.device_get(jax.jit(lambda: jlr.fit(*data, **options))())
+
+    if message := refusal(penalty, solver, source, transform):
+        with pytest.raises(ValueError, match=message):
+            fit()
+    else:
+        model = fit()
+        assert model.converged
+        assert violation(model, X, y, **PENALTIES[penalty]) < 1e-7

@@ -49,7 +49,12 @@ class Host(Resident):
     def picked(self, basis: Basis, index: np.ndarray) -> Array:
         """Return a copy of some columns, in the coordinates of a basis that mixes none."""
         few = Basis(basis.centre[index], basis.scale[np.r_[0, 1 + index]], basis.free)
-        return few.columns(self.rows.X.take(index, axis=1))
+        return np.concatenate(
+            [
+                few.columns(part[:, index])
+                for part in np.array_split(self.rows.X, self.n_rows // 128 + 1)
+            ]
+        )
 
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))

@@ -45,7 +45,7 @@ class Matrix(Source):
     def __init__(self, rows: Rows, basis: Basis, dtype: Any = np.float64) -> None:
         self.rows, self.basis, self.n_rows, self.dtype = rows, basis, len(rows.y), np.dtype(dtype)
         self._parts = [rows]
-        if sparse.issparse(rows.X) and rows.X.nnz > 500_000:  # SciPy's products use one core.
+        if rows.X.size > 500_000:  # For a sparse matrix, that is the number of entries stored.
             size = -(-self.n_rows // cores())
             self._parts = [rows.take(slice(i, i + size)) for i in range(0, self.n_rows, size)]
 

@@ -21,7 +21,7 @@ _slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=Fals
 
 def block_rows(n_columns: int) -> int:
     """Return the rows in a block: about 200 kB, so that its second product reads from cache."""
-    return min(max(1 << (36_000 // (n_columns + 1)).bit_length() >> 1, 16), LARGEST_BLOCK)
+    return min(max(1 << (30_000 // (n_columns + 1)).bit_length() >> 1, 8), LARGEST_BLOCK)
 
 
 def segment_rows(n_columns: int) -> int:
@@ -60,8 +60,9 @@ class Segment:
         return Rows(X, *(_slice(v, first, size) for v in self.vectors))
 
     def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
-        # A Hessian is bound by arithmetic, which larger blocks do better.
+        # Hessians and several classes are bound by arithmetic, which larger blocks do better.
         size = block_rows(min(self.n_columns, 50) if order in (2, "shared") else self.n_columns)
+        size = max(size, 256) if objective.likelihood.shape else size
         return sum_of_blocks(
             lambda first: self.block(first, size), self.count, size, objective, point, order
         )

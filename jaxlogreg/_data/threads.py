@@ -4,12 +4,14 @@ import collections
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from jaxlogreg._precision import float64
 
@@ -24,6 +26,33 @@ def on_cpu() -> Iterator[None]:
     """Compute in float64 on the CPU, whatever the default device. It holds for one thread."""
     with float64(), jax.default_device(_cpu()):
         yield
+
+
+class _QuietBlas:
+    """While any fit is inside, BLAS keeps to one thread.
+
+    Its idle threads spin for a while after each call, which nearly doubled the time of our own.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._controller: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._inside == 1:
+                self._controller = self._controller or ThreadpoolController()
+                self._limit = self._controller.limit(limits=1, user_api="blas")
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.restore_original_limits()
+
+
+quiet_blas = _QuietBlas()
 
 
 def ahead(results: Iterator[Any]) -> Iterator[Any]:

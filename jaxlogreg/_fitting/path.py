@@ -49,7 +49,8 @@ class Path:
     def one_se_index(self) -> int:
         """The position of the strongest penalty within one standard error of the best."""
         best = self.best_index
-        assert self.cv_loss is not None and self.cv_se is not None
+        assert self.cv_loss is not None
+        assert self.cv_se is not None
         near = np.flatnonzero(self.cv_loss <= self.cv_loss[best] + self.cv_se[best])
         return int(max(near, key=lambda k: (self.l1[k].sum(), self.l2[k].sum())))
 
@@ -103,7 +104,7 @@ def fit_path(
     """
     if is_traced(X, y, l1, l2, sample_weight, offset) or isinstance(X, Stream):
         raise ValueError(
-            "fit_path needs data in memory, outside jit, vmap and grad. Map or loop over fit instead."
+            "fit_path needs data in memory, outside jit, vmap and grad. Loop over fit instead."
         )
     options = Options(l2=1.0, fit_intercept=fit_intercept, tol=tol)
     with float64():
@@ -181,13 +182,13 @@ def _grids(
     length = max(map(len, grids))
     if any(len(grid) not in (1, length) for grid in grids) or not all(map(len, grids)):
         raise ValueError(
-            f"l1 has {len(grids[0])} values and l2 has {len(grids[1])}. Pass one, or as many of each."
+            f"l1 has {len(grids[0])} values and l2 {len(grids[1])}. Pass one, or as many of each."
         )
     return [np.repeat(grid, length // len(grid), axis=0) for grid in grids]
 
 
 def _steepest_slope(rows: Rows, table: inputs.Arrays, options: Options) -> float:
-    """Return the largest slope of the loss at zero coefficients: the least l1 that keeps them so."""
+    """Return the loss's largest slope at zero coefficients: the least l1 that keeps them so."""
     n = len(rows.y)
     nothing = table._replace(
         rows=table.rows._replace(X=np.zeros((n, 1))),

@@ -27,7 +27,8 @@ def require_small(size: int, remedy: str = "") -> None:
     )
     if size > MOST_PARAMETERS:
         raise ValueError(
-            f"This fit needs the Hessian of {size:,} coefficients, and the limit is {MOST_PARAMETERS:,}. {remedy}"
+            f"This fit needs the Hessian of {size:,} coefficients, and the limit is "
+            f"{MOST_PARAMETERS:,}. {remedy}"
         )
 
 

@@ -14,12 +14,17 @@ class WorkingSet:
 
     def __init__(self, whole: Descent) -> None:
         self._whole, self._chosen = whole, np.zeros(len(whole.objective.l2), bool)
+        self._before: np.ndarray | None = None
         self._part: Descent | None = None
         self._gradient: tuple[np.ndarray, np.ndarray] | None = None
 
     def minimise(self, limit: int) -> None:
         whole = self._whole
         self._grow()
+        # Along a path, a coefficient that is moving is likely to move as far again.
+        last, before = whole.point, self._before if self._before is not None else whole.point
+        onward, self._before = 2 * last - before, last
+        whole.point = np.where((before != 0) & (onward * last > 0), onward, last)
         while True:
             part, objective, chosen = self._part, whole.objective, self._chosen
             assert part is not None
@@ -42,7 +47,7 @@ class WorkingSet:
                 return
 
     def _grow(self) -> bool:
-        """Add the columns that break the optimality conditions, and return whether there were any."""
+        """Add the columns that break the optimality conditions, and return whether any did."""
         whole, chosen, objective = self._whole, self._chosen, self._whole.objective
         if chosen.all():
             return False

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxlogreg._data.source import Source
+from jaxlogreg._data.threads import quiet_blas
 from jaxlogreg._fitting import wide
 from jaxlogreg._fitting.conditioning import triangle
 from jaxlogreg._fitting.descent import Descent, exact_solver
@@ -45,10 +46,11 @@ class Search(Descent):
     def minimise(self, limit: int) -> None:
         """Take up to `limit` steps with the built-in solver that the problem names."""
         name, cold, self._cold = self.problem.solver, self._cold, False
-        if self.route == "screened":
-            return self._working_set.minimise(limit)
-        if self.route == "matrix-free":
-            return wide.minimise(self, limit, newton=name == "newton")
+        if self.route != "hessian":
+            with quiet_blas:
+                if self.route == "screened":
+                    return self._working_set.minimise(limit)
+                return wide.minimise(self, limit, newton=name == "newton")
         sampled = self.fine is not self.source and name != "newton"
         if sampled and cold:
             self._start_from_samples()

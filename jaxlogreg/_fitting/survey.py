@@ -1,4 +1,4 @@
-"""A first look at the data: choose a route, check that X is finite, draw samples, fix coordinates."""
+"""A first look at the data: choose a route, check X, draw samples, choose coordinates."""
 
 from typing import Literal, NamedTuple, TypeAlias
 

@@ -27,6 +27,10 @@ from jaxlogreg._status import Status
 def solve(problem: Problem, rows: Rows) -> Solution:
     """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
     require_small(problem.size)
+    if any(isinstance(part, jax.Array) and any(jax.typeof(part).sharding.spec) for part in rows):
+        raise ValueError(
+            "Rows split over a mesh's explicit axes are fitted outside jit, vmap and grad."
+        )
     numbers = {name: getattr(problem, name) for name in ("l2", "l1", "init", "tol")}
     narrow = rows.X.dtype == np.float32
     rows, numbers = jax.tree.map(lambda value: to_jax(value, float), (rows, numbers))

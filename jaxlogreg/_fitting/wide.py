@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxlogreg._arrays import Array, cholesky
 from jaxlogreg._data.matrix import Matrix
+from jaxlogreg._data.source import Source
 from jaxlogreg._fitting.descent import Descent
 from jaxlogreg._fitting.survey import MOST_SHARED_COLUMNS
 from jaxlogreg._objective.evaluation import Evaluation
@@ -14,21 +15,27 @@ from jaxlogreg._solvers.matrix_free import Diagonal, Local, NewtonCG, Shared
 def minimise(descent: Descent, limit: int, newton: bool) -> None:
     """Run L-BFGS until the penalty proves the gap small, and Newton-CG if it cannot."""
     if not newton:
-        # The curvature changes most in the first steps, so it is measured again after them.
-        for steps in (6, 400):
+        # A sparse column's curvature rests on few rows, and the first steps change it greatly.
+        for steps in (6, 400) if isinstance(descent.source, Matrix) else (400,):
             approximation, lower_bound = _preconditioners(descent)
             descent.stage(LBFGS(descent.newton.tol, approximation, lower_bound), min(limit, steps))
             if descent.converged or descent.steps >= limit:
                 return
-    descent.stage(NewtonCG(descent.newton.tol, lambda point: _hessian_at(descent, point)), limit)
+    descent.stage(
+        NewtonCG(descent.newton.tol, lambda point: _hessian_at(descent, descent.source, point)),
+        limit,
+    )
 
 
 def _preconditioners(descent: Descent) -> tuple[Diagonal | Shared, Diagonal]:
     """Return an approximation of the Hessian, and a matrix that it is sure to exceed."""
     objective = descent.objective
-    diagonal, ridge = _hessian_at(descent, descent.point).approximation, _ridge(descent)
+    ridge = _ridge(descent)
+    sampled = len(ridge) <= MOST_SHARED_COLUMNS and not isinstance(descent.source, Matrix)
+    source = descent.fine if sampled else descent.source
+    diagonal = _hessian_at(descent, source, descent.point).approximation
     lower_bound = diagonal._replace(diagonal=ridge[1:, None])
-    if len(ridge) > MOST_SHARED_COLUMNS or isinstance(descent.source, Matrix):
+    if not sampled:
         return diagonal, lower_bound
     shared, free = (
         descent.fine.total(objective, descent.point, "shared").curvature,
@@ -40,8 +47,8 @@ def _preconditioners(descent: Descent) -> tuple[Diagonal | Shared, Diagonal]:
     return Shared(cholesky(shared), diagonal.intercept / diagonal.intercept.mean()), lower_bound
 
 
-def _hessian_at(descent: Descent, point: Array) -> Local:
-    objective, source = descent.objective, descent.source
+def _hessian_at(descent: Descent, source: Source, point: Array) -> Local:
+    objective = descent.objective
     *_, curvature, reach = source.total(objective, point, "diagonal")
     # The intercept's column is 1 here, so the first row of sums is its row of the Hessian.
     sums, squares = curvature.reshape(2, len(objective.l2), -1)

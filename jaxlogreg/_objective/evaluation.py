@@ -56,7 +56,7 @@ def add(a: Evaluation, b: Evaluation) -> Evaluation:
 def evaluate(
     likelihood: Likelihood, Z: Design, rows: Rows, point: Array, order: Order
 ) -> Evaluation:
-    """Return the sum over `rows`, whose matrix is Z. With K classes, a point is (p, K) flattened."""
+    """Return the sum over `rows`, whose matrix is Z. A point of K classes is (p, K), flat."""
     point, vector = point if order == "product" else (point, None)
     logits = (Z.times(point.reshape(-1, *likelihood.shape)).T + rows.offset).T
     terms = row_terms(likelihood, logits, rows)

@@ -78,7 +78,7 @@ class Binary(NamedTuple):
         return weight.sum()
 
     def contrasts(self, y: Array) -> Array:
-        """Return, for each row, the matrix from its logits to its margins over the other classes."""
+        """Return, for each row, the matrix from its logits to its margins over other classes."""
         return namespace(y).where(y == 0, -1, 1).astype(y.dtype)[:, None, None]
 
     def is_certain(self, y: Array) -> Array:

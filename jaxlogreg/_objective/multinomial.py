@@ -13,7 +13,7 @@ from jaxlogreg._objective.likelihood import Terms
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Multinomial:
-    """loss = logsumexp(z) - z_y. Its gradient in z is p - onehot(y), and its Hessian diag(p) - pp'."""
+    """loss = logsumexp(z) - z_y. Its gradient is p - onehot(y), and its Hessian diag(p) - pp'."""
 
     n_classes: int = field(metadata={"static": True})
 

@@ -9,8 +9,6 @@ from jaxlogreg._solvers.newton import SAFE_MOVEMENT
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
-PAIRS = 12
-
 
 class Pairs(NamedTuple):
     """The last steps and the changes of gradient they made, one a row, oldest first."""
@@ -39,7 +37,9 @@ class LBFGS(NamedTuple):
         return 1
 
     def init(self, point: Array) -> State:
-        zeros = namespace(point).zeros((PAIRS, len(point)), point.dtype)
+        # A rough preconditioner repays a long memory, until the pairs cost as much as a pass.
+        pairs = 40 if self.lower_bound is not None and len(point) < 10_000 else 10
+        zeros = namespace(point).zeros((pairs, len(point)), point.dtype)
         return State.at(point, Pairs(zeros, zeros))
 
     def update(self, state: State, evaluation: Evaluation) -> State:
@@ -62,7 +62,9 @@ class LBFGS(NamedTuple):
     def _status(self, evaluation: Evaluation, gap: Array, gap_before: Array) -> Array:
         xp, gradient, goal = namespace(gap), evaluation.gradient, self.tol * abs(evaluation.value)
         if self.lower_bound is not None:
-            proven = xp.sum(gradient * self.lower_bound.solve(gradient)) / 2 <= goal
+            # The bound is usually thousands of times too large. Past 1e-12 the estimate takes over.
+            most = xp.sum(gradient * self.lower_bound.solve(gradient)) / 2
+            proven = (most <= xp.maximum(goal, 1e-12 * abs(evaluation.value))) & (gap <= goal)
             # A very weak penalty proves nothing before rounding error sets in.
             return select(
                 proven, Status.CONVERGED, select(gap <= 1e-6 * goal, Status.STALLED, RUNNING)

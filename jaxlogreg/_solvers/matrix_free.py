@@ -63,7 +63,7 @@ class Local(NamedTuple):
 
 
 class NewtonCG(NamedTuple):
-    """Newton steps solved by conjugate gradients: roughly while far away, and closely at the end."""
+    """Newton steps solved by conjugate gradients: roughly at first, and closely at the end."""
 
     tol: Array
     hessian_at: Callable[[Array], Local]

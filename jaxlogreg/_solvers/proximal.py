@@ -34,7 +34,9 @@ class Quadratic:
         xp, size = namespace(hessian), abs(value) + floor
         whole = factorize(hessian, reach, size)
         self.movement, self.unit = whole.movement, whole.unit
-        damping = 2 * whole.damping + np.finfo(hessian.dtype).eps ** 0.7
+        # Enough to keep rounding error from wandering along a flat direction. Unpenalised
+        # coordinates get none of it, since it would hide their run to infinity.
+        damping = 2 * whole.damping + np.finfo(hessian.dtype).eps ** 0.7 * ~unpenalised
         self.matrix = hessian + xp.diag(damping * whole.unit**2)
         block = xp.where(unpenalised & unpenalised[:, None], hessian, xp.diag(whole.unit**2))
         self.regular = factorize(block, reach, size).regular

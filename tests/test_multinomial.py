@@ -1,0 +1,107 @@
+"""More than two classes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import LogisticRegression
+from support import classes_sample
+
+import jaxlogreg as jlr
+from jaxlogreg._objective.design import Dense
+from jaxlogreg._objective.evaluation import Rows, evaluate
+from jaxlogreg._objective.multinomial import Multinomial
+from jaxlogreg.testing import examples, reals
+
+
+@jax.jit
+def hand_and_autodiff(rows, point, vector):
+    def loss(point):
+        theta = point.reshape(4, 3)
+        log_proba = jax.nn.log_softmax(theta[0] + rows.X @ theta[1:])
+        return -rows.weight @ log_proba[jnp.arange(8), rows.y.astype(int)]
+
+    def hand(point, order):
+        return evaluate(Multinomial(3), Dense(1.0, rows.X), rows, point, order)
+
+    hessian = jax.hessian(loss)(point)
+    got = (
+        *hand(point, 2)[:3],
+        hand(jnp.stack([point, vector]), "product").curvature,
+        hand(point, "diagonal").curvature[1],
+    )
+    return got, (loss(point), jax.grad(loss)(point), hessian, hessian @ vector, jnp.diag(hessian))
+
+
+@given(
+    examples(),
+    st.lists(st.sampled_from([0.0, 1, 2]), min_size=8, max_size=8),
+    reals(12, 0.3) | reals(12, 30),
+    reals(12, 1),
+)
+def test_hand_derivatives_equal_autodiff(e, y, point, vector):
+    with jax.enable_x64(True):
+        got, want = hand_and_autodiff(
+            Rows(e.X, np.array(y), e.sample_weight, np.zeros(8)), point, vector
+        )
+    # Terms can cancel, so rounding scales with their sizes: weights of 5 and entries of 10.
+    for hand, auto in zip(got, want, strict=True):
+        np.testing.assert_allclose(hand, auto, rtol=1e-12, atol=1e-14 * 8 * 5 * 10**2)
+
+
+@pytest.mark.parametrize("l2", [0, 2])
+def test_coefficients_agree_with_scikit_learn_and_sum_to_zero(l2):
+    X, y = classes_sample()
+    labels = np.array(["a", "b", "c"])[y]
+    model = jlr.fit(X, labels, l2=l2)
+    peer = LogisticRegression(C=1 / l2 if l2 else np.inf, solver="newton-cg", tol=1e-12).fit(
+        X, labels
+    )
+    np.testing.assert_allclose(model.coef, peer.coef_.T, atol=1e-7)
+    np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X), atol=1e-7)
+    np.testing.assert_allclose(np.r_[[model.intercept], model.coef].sum(axis=1), 0, atol=1e-14)
+    assert model.predict(X).tolist() == peer.predict(X).tolist()
+    assert "'c'" in repr(model)
+
+
+def test_raw_polynomials_give_the_probabilities_of_centred_ones():
+    X, y = classes_sample()
+    t = np.round(8 * X[:, :1])
+    raw, centred = (2000 + t) ** [1, 2, 3], t ** [1, 2, 3]
+    np.testing.assert_allclose(
+        jlr.fit(raw, y).predict_proba(raw), jlr.fit(centred, y).predict_proba(centred), atol=1e-7
+    )
+
+
+def test_a_level_that_lacks_a_class_is_separation(x64):
+    X, y = classes_sample()
+    X[:, 2], y[:4] = np.arange(len(y)) < 4, [0, 1, 0, 1]
+    with pytest.raises(jlr.SeparationError) as caught:
+        jlr.fit(X, y)
+    assert caught.value.columns == ("x2",)
+    models = jax.vmap(lambda y: jlr.fit(X, y, n_classes=3))(
+        np.array([y, y + 1, y % 2, np.r_[2, y[1:]]])
+    )
+    names = "separated bad_label separated converged"
+    assert [str(jlr.Status(int(status))) for status in models.status] == names.split()
+
+
+def test_ties_under_l1_go_to_the_shortest_coefficients():
+    X, y = classes_sample(classes=4)
+    lasso, nearly = jlr.fit(X, y, l1=0.5), jlr.fit(X, y, l1=0.5, l2=1e-6)
+    np.testing.assert_allclose(lasso.coef, nearly.coef, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offset": np.ones(120)}, "offset is for two"),
+        ({"n_classes": 4}, "y has 3"),
+        ({"sample_weight": classes_sample()[1]}, "class 0"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        jlr.fit(*classes_sample(), **options)

@@ -1,36 +1,17 @@
 """Logistic regression on JAX whose derivatives are verified."""
 
-from jaxlogreg import core, testing
-from jaxlogreg._checking.check import check_gradient
-from jaxlogreg._checking.report import Report
-from jaxlogreg._fitting.batches import Stream
-from jaxlogreg._fitting.fit import fit
-from jaxlogreg._fitting.model import Model
-from jaxlogreg._fitting.path import Path, fit_path
-from jaxlogreg._solvers.first_order import GradientAscent, Optax
-from jaxlogreg._status import (
-    AliasWarning,
-    ConvergenceError,
-    ConvergenceWarning,
-    SeparationError,
-    Status,
-)
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
 
-__all__ = [
-    "AliasWarning",
-    "ConvergenceError",
-    "ConvergenceWarning",
-    "GradientAscent",
-    "Model",
-    "Optax",
-    "Path",
-    "Report",
-    "SeparationError",
-    "Status",
-    "Stream",
-    "check_gradient",
-    "core",
-    "fit",
-    "fit_path",
-    "testing",
-]
+# Importing JAX takes a second. A program pays that here, and not in its first fit. The command
+# line, whose --help needs none of it, pays on first use.
+if _typing.TYPE_CHECKING or _os.path.basename(_sys.argv[0]) not in ("jaxlogreg", "-m"):
+    from jaxlogreg._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(name)
+        return getattr(_importlib.import_module("jaxlogreg._api"), name)

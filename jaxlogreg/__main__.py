@@ -1,6 +1,6 @@
 """`python -m jaxlogreg`."""
 
-from jaxlogreg._cli.main import main
+from jaxlogreg._cli.main import launch
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(launch())

@@ -33,7 +33,7 @@ _MESSAGES = {
     Status.MAX_ITER: "The iterations ran out before the optimum was reached. Raise max_iter.",
     Status.SEPARATED: (
         "The classes are separated, so no finite optimum exists. Pass l2= to penalise the "
-        "coefficients."
+        "coefficients or, in an ordinary call, firth=True."
     ),
     Status.SINGULAR: (
         "The objective is flat in some direction, to within rounding, so the data do not "
@@ -62,6 +62,11 @@ def listed(names: Sequence[Any], most: int = 8) -> str:
     return ", ".join(repr(name) for name in names[:most]) + more
 
 
+def printable(text: str) -> str:
+    """Return text that cannot move a terminal's cursor."""
+    return text if text.isprintable() else repr(text)
+
+
 class SeparationError(ValueError):
     """No finite optimum exists.
 
@@ -76,8 +81,8 @@ class SeparationError(ValueError):
     def __str__(self) -> str:
         return (
             "The classes are separated: some rows can be predicted perfectly, so the estimate is "
-            f"infinite for {listed(self.columns)}. Pass l2= (for example l2=1.0) to get finite "
-            "coefficients, or drop or merge the columns that give the outcome away."
+            f"infinite for {listed(self.columns)}. For finite ones, pass firth=True, or a "
+            "penalty with l2= (for example l2=1.0). Or drop the columns that give the outcome away."
         )
 
 

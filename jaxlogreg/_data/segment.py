@@ -61,7 +61,9 @@ class Segment:
 
     def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         # Hessians and several classes are bound by arithmetic, which larger blocks do better.
-        size = block_rows(min(self.n_columns, 50) if order in (2, "shared") else self.n_columns)
+        size = block_rows(
+            min(self.n_columns, 50) if order in (2, "shared", "firth") else self.n_columns
+        )
         size = max(size, 256) if objective.likelihood.shape else size
         return sum_of_blocks(
             lambda first: self.block(first, size), self.count, size, objective, point, order

@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxlogreg._data.finite import require_finite
 from jaxlogreg._data.sample import PILOT, Reservoir
 from jaxlogreg._data.stream import Streamed
-from jaxlogreg._fitting import inputs, labels
+from jaxlogreg._fitting import inputs, labels, tables
 from jaxlogreg._objective.evaluation import Rows
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Census:
         return Streamed(read, pilot, self.n_rows, self.dtype)
 
     def _count(self, rows: Rows) -> None:
-        require_finite("X", rows.X, self.columns.given_names)
+        require_finite("X", rows.X, self.columns.names)
         inputs.require_vectors(rows)
         self.labels.append(labels.summarise(rows.y, rows.weight, self._has_classes))
         self._reservoir.add((rows.weight > 0) * 1.0, rows._replace(y=rows.weight).take)
@@ -102,12 +102,12 @@ class Census:
             raise ValueError("It is sparse. Stack the batches, and pass one sparse matrix to fit.")
         if len(X) == 0 == len(y):
             return None
-        rows, columns = inputs.arrays(X, y, weight, offset)
+        rows, columns = tables.arrays(X, y, weight, offset)
         self.columns = self.columns or columns
         if columns != self.columns:
             raise ValueError(
                 f"It differs from the first batch, which had {self.columns.width} columns and "
                 f"{'an' if self.columns.has_offset else 'no'} offset. Give every batch the same "
-                "columns, in the same order."
+                "columns, in the same order and with the same levels."
             )
         return rows._replace(X=np.asarray(rows.X))

@@ -58,7 +58,7 @@ class Descent:
         """Take Newton steps, each with the Hessian of all rows."""
         self.stage(exact_solver(self.newton, self.objective), limit)
 
-    def quasi(self, limit: int) -> bool:
+    def quasi(self, tol: np.float64, limit: int) -> bool:
         """Take steps with a cheap Hessian, and return whether they provably reached the optimum.
 
         Their stopping test is sound while that Hessian is regular and current. A logit that has
@@ -68,7 +68,7 @@ class Descent:
             anchor, curvature = self.kept = self.kept or (self.point, self.curvature())
             if not curvature.regular:
                 break
-            solver: Any = LBFGS(self.newton.tol, curvature)
+            solver: Any = LBFGS(tol, curvature)
             if self.objective.l1 is not None:
                 solver = exact_solver(self.newton, self.objective)._replace(fixed=curvature)
             self.stage(solver, min(limit, self.steps + (25 if self.objective.l1 is None else 12)))

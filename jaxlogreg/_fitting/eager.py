@@ -29,6 +29,8 @@ CUSTOM_HINT = (
 def solve(problem: Problem, source: Source) -> tuple[Solution, str]:
     """Return the solution, and what to warn of if the caller's own limits stopped it short."""
     with _solving() as report:
+        if problem.firth and isinstance(source, Matrix):
+            raise ValueError("firth=True needs a dense X. Pass X.toarray().")
         if isinstance(problem.solver, str):
             solution = _built_in(Search(problem, source, report))
             return solution, "" if solution.status == Status.CONVERGED else Status.MAX_ITER.message
@@ -66,19 +68,22 @@ def _built_in(search: Search) -> Solution:
     if limit is None or search.status != Status.MAX_ITER:
         _finish(search, limit or 2 * MOST_STEPS)
     solution = Solution.of(search.objective, search.run)
+    if problem.firth:
+        solution = solution._replace(
+            nll=search.given.total(search.objective, search.point, 1).value[()]
+        )
     if search.converged:
         return solution
     if limit is not None and search.status == Status.MAX_ITER:
         if _can_separate(search):  # An iterate on its way to infinity is no answer.
-            search.exact(limit + MOST_STEPS) if search.route == "hessian" else search.minimise(
-                limit + MOST_STEPS
-            )
+            onward = search.exact if search.route == "hessian" else search.minimise
+            onward(limit + MOST_STEPS)
             _require_overlap(search)
         return solution
     if search.route == "matrix-free" and problem.size <= MOST_PARAMETERS:
-        return _built_in(Search(problem, search.source, search.report, "hessian"))
+        return _built_in(Search(problem, search.given, search.report, "hessian"))
     if problem.init is not None:  # A wild start may be all that is wrong.
-        return _built_in(Search(problem._replace(init=None), search.source, search.report))
+        return _built_in(Search(problem._replace(init=None), search.given, search.report))
     cause = Status.SINGULAR if search.status == Status.SINGULAR else Status.STALLED
     hint = CUSTOM_HINT if isinstance(problem.likelihood, Custom) else ""
     raise ConvergenceError(f"The fit stopped after {solution.n_iter} steps. {cause.message}{hint}")
@@ -120,8 +125,8 @@ def _finish(search: Search, limit: int) -> None:
 
 
 def _can_separate(search: Search) -> bool:
-    objective = search.objective
-    return not isinstance(objective.likelihood, Custom) and bool(objective.unpenalised[1:].any())
+    plain = not (isinstance(search.problem.likelihood, Custom) or search.problem.firth)
+    return plain and bool(search.objective.unpenalised[1:].any())
 
 
 def _require_overlap(search: Search) -> None:

@@ -11,11 +11,12 @@ from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._data import hosts
-from jaxlogreg._fitting import eager, inputs, intake, labels, traced
+from jaxlogreg._fitting import eager, intake, labels, tables, traced
 from jaxlogreg._fitting.batches import Stream
-from jaxlogreg._fitting.model import Model, Schema
+from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.options import Options
-from jaxlogreg._fitting.problem import Solution
+from jaxlogreg._fitting.problem import Problem, Solution
+from jaxlogreg._fitting.schema import Schema
 from jaxlogreg._precision import float64, is_traced
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, Status, listed
 
@@ -31,6 +32,8 @@ def fit(
     fit_intercept: bool = True,
     loss: Callable[[Array, Array], Array] | None = None,
     inverse_link: Callable[[Array], Array] | None = None,
+    firth: bool = False,
+    missing: str = "error",
     n_classes: int | None = None,
     solver: Any = "auto",
     tol: float | None = None,
@@ -46,8 +49,9 @@ def fit(
 
     Args:
         X: One row per observation, shape (n, d), in any units: an array on any device, a
-            SciPy sparse matrix, the path of a .npy file, or a `Stream`.
-        y: Classes of any labels, or proportions between 0 and 1, shape (n,).
+            data frame, a SciPy sparse matrix, the path of a .npy file, or a `Stream`.
+        y: Classes of any labels, or proportions between 0 and 1, shape (n,). With a frame, this,
+            `sample_weight` and `offset` may each be the name of a column.
         l2: The ridge penalty, one number or one per column. It is scikit-learn's 1 / C.
         l1: The lasso penalty, likewise. Coefficients that it removes are exactly 0.
         sample_weight: How many times each row counts, shape (n,).
@@ -55,6 +59,8 @@ def fit(
         fit_intercept: Whether to fit an intercept. It is never penalised.
         loss: Your own loss for one row, `loss(logit, y)`, written in JAX. It gets y unchanged.
         inverse_link: With `loss`, the function from a logit to a probability.
+        firth: Add Firth's penalty, which gives finite estimates under separation.
+        missing: "drop" leaves out the rows that have a missing value, and counts them.
         n_classes: Needed only if y is traced and has more than two classes, 0 to n_classes - 1.
         solver: "auto", "newton", "lbfgs", a `GradientAscent`, an optax optimizer, or an `Optax`.
         tol: The relative objective gap to stop at; by default 1e-16, or 1e-9 in float32.
@@ -74,19 +80,33 @@ def fit(
         -2.6733796 0.5940844
     """
     options = Options(
-        l2, l1, fit_intercept, loss, inverse_link, n_classes, solver, tol, max_iter, init
+        l2,
+        l1,
+        fit_intercept,
+        loss,
+        inverse_link,
+        n_classes,
+        solver,
+        tol,
+        max_iter,
+        init,
+        firth,
+        missing,
     )
     with hosts.failing_together() if across_hosts else contextlib.nullcontext():
         if options.has_tracer() or is_traced(X, y, sample_weight, offset):
-            if across_hosts or isinstance(X, Stream) or sparse.issparse(X):
+            untraceable = across_hosts or firth or missing != "error"
+            if untraceable or isinstance(X, Stream) or sparse.issparse(X):
                 raise ValueError(
-                    "Sparse matrices, streams and across_hosts run outside jit, vmap and grad, "
-                    "sparse ones on the CPU. Call fit outside the transform, or pass a dense X."
+                    "Sparse matrices (on the CPU), streams, across_hosts, firth and missing='drop' "
+                    "work only outside jit, vmap and grad. Call fit outside the transform."
                 )
-            return _fit_traced(inputs.arrays(X, y, sample_weight, offset), options)
+            return _fit_traced(
+                tables.arrays(X, y, sample_weight, offset, fit_intercept=fit_intercept), options
+            )
         with float64():
             model, shortfall = _fit_eagerly(
-                intake.gathered(X, y, sample_weight, offset), options, across_hosts
+                intake.gathered(X, y, sample_weight, offset, options), options, across_hosts
             )
     warn_of(model, shortfall)
     return model
@@ -106,18 +126,25 @@ def warn_of(model: Model, shortfall: str) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
-def finished_model(solution: Solution, data: intake.Data, options: Options) -> Model:
+def finished_model(
+    solution: Solution, problem: Problem, data: intake.Data, options: Options
+) -> Model:
     solution = solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
-    return _model(solution, data.columns, data.classes, options, data.source.place)
+    return _model(
+        solution,
+        problem,
+        options.schema(data.columns, data.classes, data.source.place, data.n_dropped),
+    )
 
 
 def _fit_eagerly(
-    given: inputs.Arrays | Stream, options: Options, across_hosts: bool
+    given: tables.Arrays | Stream, options: Options, across_hosts: bool
 ) -> tuple[Model, str]:
     data = intake.read(given, options, across_hosts)
     problem = options.problem(data.columns, data.classes, data.y_dtype)
     if across_hosts:
-        settings = problem.l2, problem.l1, problem.fit_intercept, problem.tol, problem.max_iter
+        firth_and_intercept = problem.firth, problem.fit_intercept
+        settings = problem.l2, problem.l1, firth_and_intercept, problem.tol, problem.max_iter
         if (
             len(set(hosts.exchange("options", repr([np.asarray(s).tolist() for s in settings]))))
             > 1
@@ -126,31 +153,21 @@ def _fit_eagerly(
     solution, shortfall = eager.solve(problem, data.source)
     if across_hosts:  # Processors of different kinds may differ in the last bits.
         solution = hosts.exchange("solution", solution)[0]
-    return finished_model(solution, data, options), shortfall
+    return finished_model(solution, problem, data, options), shortfall
 
 
-def _fit_traced(given: inputs.Arrays, options: Options) -> Model:
+def _fit_traced(given: tables.Arrays, options: Options) -> Model:
     rows, columns = given.rows, given.columns
     if not len(rows.y):
         raise ValueError("X has no rows. A fit needs rows of at least two classes.")
     outcome, classes = labels.for_transform(rows.y, options.loss is None, options.n_classes)
     problem = options.problem(columns, classes, rows.y.dtype, transformed=True)
     solution = traced.solve(problem, rows._replace(y=outcome))
-    return _model(solution, columns, classes, options, jax.default_backend())
+    return _model(solution, problem, options.schema(columns, classes, jax.default_backend()))
 
 
-def _model(
-    solution: Solution, columns: inputs.Columns, classes: np.ndarray, options: Options, device: str
-) -> Model:
-    schema = Schema(
-        names=columns.names,
-        named=bool(columns.given_names),
-        classes=tuple(classes.tolist()),
-        class_dtype=classes.dtype.str,
-        has_offset=columns.has_offset,
-        device=device,
-        custom_loss=options.loss is not None,
-        inverse_link=options.inverse_link,
-    )
+def _model(solution: Solution, problem: Problem, schema: Schema) -> Model:
     intercept, coef, free, status, nll, n_iter, history = solution
-    return Model(coef, intercept, status, nll, n_iter, history, ~free[1:], schema)
+    return Model(
+        coef, intercept, status, nll, n_iter, history, ~free[1:], problem.penalised.any(), schema
+    )

@@ -1,10 +1,8 @@
 """The caller's arrays, checked. Every error says what is wrong, where, and what to do."""
 
-import functools
 import os
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,40 +16,6 @@ from jaxlogreg._precision import float64
 from jaxlogreg._status import listed
 
 
-class Columns(NamedTuple):
-    """What all parts of the data must agree on."""
-
-    width: int
-    given_names: tuple[str, ...] | None
-    has_offset: bool
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.given_names or _unnamed(self.width)
-
-
-class Arrays(NamedTuple):
-    """The caller's data, with their shapes checked."""
-
-    rows: Rows
-    columns: Columns
-
-
-@functools.lru_cache(maxsize=4)
-def _unnamed(width: int) -> tuple[str, ...]:
-    return tuple(f"x{j}" for j in range(width))
-
-
-def column_names(X: Any) -> tuple[str, ...] | None:
-    """Return a data frame's column names, or None if X has none."""
-    if not hasattr(X, "columns") or not all(isinstance(name, str) for name in X.columns):
-        return None
-    repeated = [name for name, count in Counter(X.columns).items() if count > 1]
-    if repeated:
-        raise ValueError(f"X has several columns named {listed(repeated)}. Rename or drop them.")
-    return tuple(X.columns)
-
-
 def opened(values: Any) -> Any:
     """Return a .npy file as a memory map, and a torch tensor as an array over the same memory."""
     if isinstance(values, str | os.PathLike) and os.fspath(values).endswith(".npy"):
@@ -62,17 +26,6 @@ def opened(values: Any) -> Any:
         return np.from_dlpack(values.detach())
     with float64():
         return jnp.from_dlpack(values.detach().contiguous())
-
-
-def arrays(X: Any, y: Any, sample_weight: Any, offset: Any) -> Arrays:
-    names = column_names(X)
-    X = matrix(X, names)
-    n, d = X.shape
-    if y is None:
-        raise ValueError("y is missing. Pass one outcome for each row of X.")
-    y, weight = per_row("y", y, n), numbers_per_row("sample_weight", sample_weight, n, 1.0)
-    rows = Rows(X, y, weight, numbers_per_row("offset", offset, n, 0.0))
-    return Arrays(rows, Columns(d, names, offset is not None))
 
 
 def as_array(name: str, values: Any) -> Array:
@@ -93,7 +46,7 @@ def as_array(name: str, values: Any) -> Array:
         raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
 
 
-def as_numbers(name: str, values: Array, names: Sequence[str] | None = None) -> Array:
+def as_numbers(name: str, values: Array) -> Array:
     """Return `values` with a real numeric dtype."""
     if values.dtype.kind in "biufV" and values.dtype.names is None:  # bfloat16 has kind V.
         return values
@@ -105,12 +58,12 @@ def as_numbers(name: str, values: Array, names: Sequence[str] | None = None) -> 
         index, value = next(item for item in np.ndenumerate(values) if not _is_number(item[1]))
         shown = str(value) if isinstance(value, str) else value
         raise ValueError(
-            f"{name} holds {shown!r} in {place(index, names)}, which is not a number. "
+            f"{name} holds {shown!r} in {place(index, None)}, which is not a number. "
             "Correct it, or code that column as numbers."
         ) from None
 
 
-def matrix(X: Any, names: Sequence[str] | None) -> Array:
+def matrix(X: Any) -> Array:
     """Return X as an (n, d) array of numbers. Its values are not yet known to be finite."""
     X = opened(X)
     if sparse.issparse(X) and X.ndim == 2:
@@ -123,7 +76,7 @@ def matrix(X: Any, names: Sequence[str] | None) -> Array:
     if X.ndim != 2:
         hint = " For a single column, pass X.reshape(-1, 1)." if X.ndim == 1 else ""
         raise ValueError(f"X has shape {X.shape}, but must be (rows, columns).{hint}")
-    return as_numbers("X", X, names)
+    return as_numbers("X", X)
 
 
 def per_row(name: str, values: Any, n_rows: int) -> Array:

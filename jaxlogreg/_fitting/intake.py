@@ -12,10 +12,10 @@ from jaxlogreg._data import device, hosts, matrix
 from jaxlogreg._data.finite import require_finite
 from jaxlogreg._data.host import Host
 from jaxlogreg._data.source import Source
-from jaxlogreg._fitting import batches, inputs, labels
+from jaxlogreg._fitting import batches, inputs, labels, tables
 from jaxlogreg._fitting.batches import Stream
-from jaxlogreg._fitting.inputs import Arrays, Columns
 from jaxlogreg._fitting.options import Options
+from jaxlogreg._fitting.tables import Arrays, Columns
 
 Encode = Callable[[np.ndarray], np.ndarray]
 
@@ -32,15 +32,23 @@ class Data(NamedTuple):
     classes: np.ndarray
     y_dtype: np.dtype
     outcomes: Encode
+    n_dropped: int | None
 
 
-def gathered(X: Any, y: Any, sample_weight: Any, offset: Any) -> Arrays | Stream:
+def gathered(X: Any, y: Any, sample_weight: Any, offset: Any, options: Options) -> Arrays | Stream:
     """Return the data as arrays if they are in memory, and otherwise as a stream."""
     X = inputs.opened(X)
-    if isinstance(X, np.memmap) and X.ndim == 2 and y is not None:
+    if isinstance(X, np.memmap) and X.ndim == 2 and y is not None and options.missing == "error":
         return batches.of_arrays(X, y, sample_weight, offset)
     if not isinstance(X, Stream):
-        return inputs.arrays(X, y, sample_weight, offset)
+        return tables.arrays(
+            X,
+            y,
+            sample_weight,
+            offset,
+            missing=options.missing,
+            fit_intercept=bool(options.fit_intercept),
+        )
     if any(vector is not None for vector in (y, sample_weight, offset)):
         raise ValueError("With a Stream, y, sample_weight and offset go in its batches.")
     return X
@@ -48,6 +56,10 @@ def gathered(X: Any, y: Any, sample_weight: Any, offset: Any) -> Arrays | Stream
 
 def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -> Data:
     """Return the data as a source, having agreed with any other processes on what they are."""
+    if options.missing != "error" and (across_hosts or isinstance(given, Stream)):
+        raise ValueError(
+            "missing='drop' is for one table in memory. Drop the rows from each part yourself."
+        )
     has_classes, parts = options.loss is None, []
     make_source: Callable[[Encode, int], Any]
     if isinstance(given, Stream):
@@ -73,11 +85,13 @@ def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -
     encode = functools.partial(labels.outcomes, classes=classes, has_classes=has_classes)
     source = make_source(encode, columns[0].width)
     source = hosts.AcrossHosts(source) if across_hosts else source
-    return Data(source, columns[0], classes, summary.values.dtype, encode)
+    return Data(
+        source, columns[0], classes, summary.values.dtype, encode, getattr(given, "n_dropped", None)
+    )
 
 
 def _in_memory(given: Arrays, options: Options, encode: Encode, n_columns: int) -> Source:
-    rows, names = given.rows._replace(y=encode(given.rows.y)), given.columns.given_names
+    rows, names = given.rows._replace(y=encode(given.rows.y)), given.columns.names
     X = rows.X if len(rows.y) else np.zeros((0, n_columns))
     if sparse.issparse(X):
         require_finite("X", X, names)

@@ -101,6 +101,19 @@ def outcomes(y: np.ndarray, classes: np.ndarray, has_classes: bool) -> np.ndarra
     return np.searchsorted(classes, _uniform(y)).astype(np.float64)
 
 
+def shares(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return each row's share in each class, shape (n, K), for labels that a fit has not seen."""
+    if _are_probabilities(classes) and _are_probabilities(y := _uniform(y)):
+        return np.c_[1 - y.astype(float), y]
+    own = y.astype(object)[:, None] == classes.astype(object)
+    if len(unknown := np.flatnonzero(~own.any(axis=1))):
+        raise ValueError(
+            f"y is {y[unknown[0]]} in row {unknown[0]}, which is not among the model's classes, "
+            f"{listed(classes.tolist())}. Recode it."
+        )
+    return own.astype(float)
+
+
 def for_transform(y: Array, has_classes: bool, n_classes: int | None) -> tuple[Array, np.ndarray]:
     """Return outcomes and classes. Numbers that are no good pass through, to be given a status."""
     if not has_tracer(y) and not (n_classes and n_classes > 2 and y.dtype.kind in "iuf"):
@@ -128,6 +141,6 @@ def _uniform(y: np.ndarray) -> np.ndarray:
         if not isinstance(label, kind):
             raise ValueError(
                 f"y is {label!r} in row {row}, which is missing or unlike the other labels. "
-                "Drop or correct that row."
+                "Drop or impute those rows."
             )
     return np.array(y.tolist())

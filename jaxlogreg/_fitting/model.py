@@ -1,7 +1,7 @@
 """A fitted model, and its predictions."""
 
+import os
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,27 +11,10 @@ from scipy import special
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._data.finite import require_finite
-from jaxlogreg._fitting import inputs
+from jaxlogreg._fitting import inputs, saving, tables
+from jaxlogreg._fitting.schema import Schema
 from jaxlogreg._precision import float64, is_traced, to_jax
-from jaxlogreg._status import Status, listed
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What a model knows of its data, apart from numbers.
-
-    Attributes:
-        named: Whether the names are the caller's, so that frames are matched by them.
-    """
-
-    names: tuple[str, ...]
-    named: bool
-    classes: tuple[Any, ...]
-    class_dtype: str
-    has_offset: bool
-    device: str
-    custom_loss: bool = False
-    inverse_link: Callable[[Array], Array] | None = None
+from jaxlogreg._status import Status, listed, printable
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +39,7 @@ class Model:
     n_iter: Array
     history: Array
     is_aliased: Array
+    is_penalised: Array
     schema: Schema = field(metadata={"static": True})
 
     @property
@@ -79,13 +63,39 @@ class Model:
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        return self.schema.names
+        return self.schema.columns.names
 
     @property
     def aliased(self) -> tuple[str, ...]:
         """The names of the columns that repeat earlier ones, and were given the coefficient 0."""
         lanes = tuple(range(np.ndim(self.status)))
         return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
+
+    @property
+    def reference(self) -> dict[str, str]:
+        """For each categorical column, the level that its coefficients are measured against."""
+        terms = self.schema.columns.terms or ()
+        return {term.name: term.reference for term in terms if term.reference is not None}
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows `missing="drop"` left out."""
+        return self.schema.n_dropped or 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know about the columns and the rows."""
+        levels = ", ".join(f"{printable(name)} {level!r}" for name, level in self.reference.items())
+        notes = {
+            f"Reference levels: {levels}.": levels,
+            f"Aliased, and given 0: {listed(self.aliased)}.": self.aliased,
+            f"Rows dropped for missing values: {self.n_dropped}.": self.n_dropped,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, for `load`. A file already there is replaced in one step."""
+        saving.write(path, self)
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Array:
         """Return the logits, intercept + X @ coef + offset: shape (n,), or (n, K) for K > 2."""
@@ -94,8 +104,8 @@ class Model:
                 f"This model holds {np.size(self.status)} fits. Predict with all of them by "
                 "jax.vmap(lambda model: model.predict_proba(X))(models)."
             )
-        X = self._matrix(X)
-        if offset is None and self.schema.has_offset:
+        X = tables.matrix_like(X, self.schema.columns)
+        if offset is None and self.schema.columns.has_offset:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too, or "
                 "np.zeros(len(X)) to predict without one."
@@ -109,7 +119,7 @@ class Model:
             return ((matmul(X, coef) + intercept).T + offset).T
         require_finite("offset", offset)
         with np.errstate(invalid="ignore"), float64():
-            logits = np.asarray(X @ np.array(coef, np.float64)) + np.asarray(intercept)
+            logits = np.asarray(X @ np.array(coef, np.float64, order="C")) + np.asarray(intercept)
         if not np.isfinite(logits).all():
             require_finite("X", X, self.feature_names)
         return (logits.T + offset).T
@@ -153,30 +163,26 @@ class Model:
             counts = Counter(map(Status, np.ravel(self.status).tolist())).most_common()
             lines = [f"  {count} {status}. {status.message}" for status, count in counts]
             return "\n".join([f"Model: fits of shape {np.shape(self.status)}", *lines])
-        return self._table()
+        return self.table(30, 8)
 
-    def _table(self) -> str:
-        classes, status, most = self.schema.classes, Status(int(self.status)), 30
-        names = ("intercept", *self.feature_names[:most])
-        values = np.r_[np.ravel(self.intercept), np.ravel(self.coef[:most])].reshape(len(names), -1)
-        notes = ("", *(" (aliased)" if aliased else "" for aliased in self.is_aliased[:most]))
-        width, what = (
-            max(map(len, names)),
-            "your loss" if self.schema.custom_loss else f"{len(classes)} classes",
-        )
+    def table(self, most_columns: int | None = None, most_classes: int | None = None) -> str:
+        """Return the coefficients as text."""
+        classes, status = self.schema.classes, Status(int(self.status))
+        names = ("intercept", *map(printable, self.feature_names[:most_columns]))
+        values = np.r_[np.ravel(self.intercept), np.ravel(self.coef[:most_columns])]
+        values, width = values.reshape(len(names), -1)[:, :most_classes], max(map(len, names))
+        what = "your loss" if self.schema.custom_loss else f"{len(classes)} classes"
         if what == "2 classes":
             what = f"log-odds of {classes[1]!r} against {classes[0]!r}"
         lines = [f"Model: {what}; {status} after {self.n_iter} steps; nll {self.nll:.7g}"]
         lines += [] if self.converged else [status.message]
         if len(classes) > 2:
-            lines += [" " * (2 + width) + "".join(f" {label!r:>14}" for label in classes[:8])]
-        for name, row, note in zip(names, values, notes, strict=True):
-            lines += [
-                f"  {name:<{width}}" + "".join(f" {value:>14.7g}" for value in row[:8]) + note
-            ]
-        if len(self.coef) > most or len(classes) > 8:
+            lines += [" " * (2 + width) + "".join(f" {k!r:>14}" for k in classes[:most_classes])]
+        for name, row in zip(names, values, strict=True):
+            lines += [f"  {name:<{width}}" + "".join(f" {value:>14.7g}" for value in row)]
+        if values[1:].size < self.coef.size:
             lines += [f"  ... and the rest of .coef, whose shape is {self.coef.shape}"]
-        return "\n".join(lines)
+        return "\n".join(lines + self.notes)
 
     def _linked(self, logits: Array) -> Array:
         link = self.schema.inverse_link
@@ -192,17 +198,7 @@ class Model:
                 p = np.asarray(link(logits))
         return namespace(p).stack([1 - p, p], axis=1)
 
-    def _matrix(self, X: Any) -> Array:
-        names = self.feature_names
-        given = inputs.column_names(X) if self.schema.named else None
-        if given is not None:
-            if missing := sorted(set(names) - set(given)):
-                raise ValueError(f"X lacks the columns {listed(missing)}. Add them to predict.")
-            X = X[list(names)]
-        X = inputs.matrix(X, given and names)
-        if X.shape[1] != len(names):
-            raise ValueError(
-                f"X has {X.shape[1]} columns, but the model was fitted on {len(names)}. "
-                "Pass the same columns, in the same order."
-            )
-        return X
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Return the model that `Model.save` wrote to `path`."""
+    return Model(**saving.read(path))

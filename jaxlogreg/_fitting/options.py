@@ -10,6 +10,8 @@ from jaxlogreg._arrays import Array, has_tracer, namespace
 from jaxlogreg._fitting import inputs
 from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.problem import Problem
+from jaxlogreg._fitting.schema import Schema
+from jaxlogreg._fitting.tables import Columns
 from jaxlogreg._objective.custom import Custom, closes_over_tracer
 from jaxlogreg._objective.likelihood import Binary, Likelihood
 from jaxlogreg._objective.multinomial import Multinomial
@@ -29,6 +31,8 @@ class Options(NamedTuple):
     tol: Any = None
     max_iter: Any = None
     init: Any = None
+    firth: Any = False
+    missing: Any = "error"
 
     def has_tracer(self) -> bool:
         """Return whether any option is traced, having checked those that decide how y is read."""
@@ -43,7 +47,7 @@ class Options(NamedTuple):
         return has_tracer(self) or (self.loss is not None and closes_over_tracer(self.loss))
 
     def problem(
-        self, columns: inputs.Columns, classes: np.ndarray, y_dtype: Any, transformed: bool = False
+        self, columns: Columns, classes: np.ndarray, y_dtype: Any, transformed: bool = False
     ) -> Problem:
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise ValueError(f"fit_intercept is {self.fit_intercept!r}. Pass True or False.")
@@ -62,16 +66,38 @@ class Options(NamedTuple):
             raise ValueError(
                 "Your own optimizer cannot reach the exact zeros of l1. Use solver='auto'."
             )
+        plain = l1 is None and isinstance(likelihood, Binary) and isinstance(solver, str)
+        if self.firth and (not plain or l2.any()):
+            raise ValueError(
+                "firth=True is for two classes, with no other penalty, loss or optimizer. Leave "
+                "out one or the other."
+            )
         return Problem(
             names=columns.names,
             likelihood=likelihood,
             l2=l2,
             l1=l1,
+            firth=bool(self.firth),
             fit_intercept=bool(self.fit_intercept),
             init=_start(self.init, (columns.width, *likelihood.shape), transformed),
             solver=solver,
             tol=_tolerance(self.tol, transformed),
             max_iter=_limit(self.max_iter),
+        )
+
+    def schema(
+        self, columns: Columns, classes: np.ndarray, device: str, n_dropped: int | None = None
+    ) -> Schema:
+        return Schema(
+            columns=columns,
+            classes=tuple(classes.tolist()),
+            class_dtype="U" if classes.dtype.kind in "UT" else classes.dtype.str,
+            device=device,
+            fit_intercept=bool(self.fit_intercept),
+            firth=bool(self.firth),
+            n_dropped=n_dropped,
+            custom_loss=self.loss is not None,
+            inverse_link=self.inverse_link,
         )
 
     def _likelihood(self, classes: np.ndarray, y_dtype: Any) -> Likelihood:

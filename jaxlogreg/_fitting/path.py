@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._fitting import eager, folds, inputs, intake
+from jaxlogreg._fitting import eager, folds, inputs, intake, labels, tables
 from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.fit import finished_model, warn_of
 from jaxlogreg._fitting.model import Model
@@ -86,6 +86,7 @@ def fit_path(
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
+    missing: str = "error",
     tol: float | None = None,
 ) -> Path:
     """Return fits along a sequence of penalties, each started from the one before.
@@ -100,7 +101,7 @@ def fit_path(
         cv: A number of stratified folds; each row's fold; (train, test) pairs of row numbers; or
             an object with a `split` method. A fold's penalty is scaled by its share of the weight.
         seed: Seeds the folds.
-        sample_weight: As for `fit`, like `offset`, `fit_intercept` and `tol`.
+        sample_weight: As for `fit`, like `offset`, `fit_intercept`, `missing` and `tol`.
     """
     if is_traced(X, y, l1, l2, sample_weight, offset) or isinstance(X, Stream):
         raise ValueError(
@@ -108,7 +109,9 @@ def fit_path(
         )
     options = Options(l2=1.0, fit_intercept=fit_intercept, tol=tol)
     with float64():
-        table = inputs.arrays(X, y, sample_weight, offset)
+        table = tables.arrays(
+            X, y, sample_weight, offset, missing=missing, fit_intercept=fit_intercept
+        )
         data = intake.read(table, options)
         rows = table.rows._replace(y=data.outcomes(table.rows.y))
         l1, l2 = _grids(l1, l2, rows, table, options)
@@ -143,29 +146,26 @@ def _along(
         options._replace(l1=a, l2=b).problem(data.columns, data.classes, data.y_dtype)
         for a, b in zip(l1, l2, strict=True)
     ]
+    solutions = zip(eager.solve_along(problems, data.source), problems, strict=True)
     return tuple(
-        finished_model(solution, data, options)
-        for solution in eager.solve_along(problems, data.source)
+        finished_model(solution, problem, data, options) for solution, problem in solutions
     )
 
 
 def _log_loss(model: Model, rows: Rows) -> float:
     log_proba = model.predict_log_proba(
-        rows.X, offset=rows.offset if model.schema.has_offset else None
+        rows.X, offset=rows.offset if model.schema.columns.has_offset else None
     )
     return float(
         np.average(
-            -(_indicators(rows.y, log_proba.shape[1]) * log_proba).sum(axis=1), weights=rows.weight
+            -(labels.shares(rows.y, np.arange(log_proba.shape[1])) * log_proba).sum(axis=1),
+            weights=rows.weight,
         )
     )
 
 
-def _indicators(y: np.ndarray, n_classes: int) -> np.ndarray:
-    return np.c_[1 - y, y] if n_classes == 2 else np.eye(n_classes)[y.astype(int)]
-
-
 def _grids(
-    l1: Any, l2: Any, rows: Rows, table: inputs.Arrays, options: Options
+    l1: Any, l2: Any, rows: Rows, table: tables.Arrays, options: Options
 ) -> Sequence[np.ndarray]:
     if l1 is None:
         l1 = "auto" if np.ndim(l2) == 0 and not isinstance(l2, str) else 0.0
@@ -187,17 +187,17 @@ def _grids(
     return [np.repeat(grid, length // len(grid), axis=0) for grid in grids]
 
 
-def _steepest_slope(rows: Rows, table: inputs.Arrays, options: Options) -> float:
+def _steepest_slope(rows: Rows, table: tables.Arrays, options: Options) -> float:
     """Return the loss's largest slope at zero coefficients: the least l1 that keeps them so."""
     n = len(rows.y)
     nothing = table._replace(
         rows=table.rows._replace(X=np.zeros((n, 1))),
-        columns=inputs.Columns(1, None, table.columns.has_offset),
+        columns=tables.Columns(1, None, table.columns.has_offset),
     )
     (null,) = _along(intake.read(nothing, options), options, np.zeros(1), np.ones(1))
     proba = null.predict_proba(
         np.zeros((n, 1)), offset=rows.offset if table.columns.has_offset else None
     )
-    residual = rows.weight[:, None] * (proba - _indicators(rows.y, proba.shape[1]))
+    residual = rows.weight[:, None] * (proba - labels.shares(rows.y, np.arange(proba.shape[1])))
     with np.errstate(invalid="ignore"):  # A NaN in X is reported by the fit itself.
         return float(np.nan_to_num(np.abs(residual.T @ rows.X), posinf=0).max(initial=0)) or 1.0

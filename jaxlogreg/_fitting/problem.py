@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, namespace
+from jaxlogreg._objective import firth
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.likelihood import Likelihood
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
         l1: Likewise, or None if there is no L1 term.
+        firth: Whether the objective has Firth's penalty.
         init: The intercept and coefficients to start from, if the caller gave them.
     """
 
@@ -45,6 +47,7 @@ class Problem(NamedTuple):
     likelihood: Likelihood
     l2: Array
     l1: Array
+    firth: bool
     fit_intercept: bool
     init: tuple[Array, Array] | None
     solver: str | GradientAscent | Optax
@@ -90,7 +93,8 @@ class Problem(NamedTuple):
     def newton(self, rows: Rows) -> Newton:
         # With every column penalised an optimum exists, however small the objective gets.
         size = self.likelihood.size(rows.y, rows.weight) * ~self.penalised[1:].all()
-        return Newton(self.tol, namespace(size).asarray(size) / 1000)
+        tol = self.tol**firth.TOLERANCE_POWER if self.firth else self.tol
+        return Newton(tol, namespace(size).asarray(size) / 1000)
 
 
 class Solution(NamedTuple):

@@ -38,7 +38,7 @@ class WorkingSet:
                 gauge=None if objective.gauge is None else objective.gauge[chosen],
             )
             part.point, part.history = whole.point[entries], []
-            if not part.quasi(limit - whole.steps):
+            if not part.quasi(part.newton.tol, limit - whole.steps):
                 part.exact(limit - whole.steps)
             point = np.zeros(len(entries))
             point[entries] = part.point

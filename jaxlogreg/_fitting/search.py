@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxlogreg._data.firth import WithFirth
 from jaxlogreg._data.source import Source
 from jaxlogreg._data.threads import quiet_blas
 from jaxlogreg._fitting import wide
@@ -20,7 +21,11 @@ ROUGH = np.float64(1e-5)  # A sample's optimum is further than this from the tab
 
 
 class Search(Descent):
-    """A descent that has surveyed its data."""
+    """A descent that has surveyed its data.
+
+    Attributes:
+        given: The source without Firth's penalty.
+    """
 
     def __init__(
         self, problem: Problem, source: Source, report: Report, way: Route | None = None
@@ -32,6 +37,7 @@ class Search(Descent):
         super().__init__(
             objective, source, fine, problem.start(objective, rows), problem.newton(rows), report
         )
+        self.given, self.source = source, WithFirth(source) if problem.firth else source
         self._cold, self._working_set = problem.init is None, WorkingSet(self)
 
     @property
@@ -51,10 +57,13 @@ class Search(Descent):
                 if self.route == "screened":
                     return self._working_set.minimise(limit)
                 return wide.minimise(self, limit, newton=name == "newton")
-        sampled = self.fine is not self.source and name != "newton"
+        sampled = self.fine is not self.given and name != "newton"
         if sampled and cold:
             self._start_from_samples()
-        if not ((sampled or name == "lbfgs") and self.quasi(limit)):
+        if not (
+            (sampled or name == "lbfgs" or self.problem.firth)
+            and self.quasi(self.problem.tol, limit)
+        ):
             self.exact(limit)
         return None
 
@@ -68,7 +77,7 @@ class Search(Descent):
         # Separation has been ruled out, so a tiny objective is no longer a reason to give up.
         if not isinstance(likelihood, Custom):
             self.newton = self.newton._replace(floor=0 * size)
-        if self.frame is None or l1 is not None:
+        if self.frame is None or l1 is not None or self.problem.firth:
             return
 
         def weighted(rows: Rows) -> np.ndarray:

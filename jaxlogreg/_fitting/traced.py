@@ -37,6 +37,7 @@ def solve(problem: Problem, rows: Rows) -> Solution:
     name = problem.solver if isinstance(problem.solver, str) else None
     static: dict[str, Any] = {
         "names": (),
+        "firth": None,
         "fit_intercept": None,
         "solver": None if name else problem.solver,
     }

@@ -10,13 +10,14 @@ from jaxlogreg._arrays import QUICK_COMPILE, Array, has_tracer, namespace
 from jaxlogreg._objective.design import Design
 from jaxlogreg._objective.likelihood import Likelihood, Terms
 
-Order: TypeAlias = Literal[1, 2, "diagonal", "shared", "product"]
+Order: TypeAlias = Literal[1, 2, "diagonal", "shared", "product", "firth"]
 """What to evaluate. Order 1 is the value and the gradient; the others add a `curvature`:
 
 - 2: the Hessian.
 - "diagonal": the Hessian's rows for the intercept, and its diagonal, stacked.
 - "shared": one class's block of the Hessian, averaged over the classes.
 - "product": the Hessian times a vector. The point and the vector are passed stacked.
+- "firth": the second pass of `firth.penalised`. The point is stacked on a matrix.
 """
 
 
@@ -57,17 +58,20 @@ def evaluate(
     likelihood: Likelihood, Z: Design, rows: Rows, point: Array, order: Order
 ) -> Evaluation:
     """Return the sum over `rows`, whose matrix is Z. A point of K classes is (p, K), flat."""
-    point, vector = point if order == "product" else (point, None)
+    extra: Array
+    point, extra = (point[0], point[1:]) if order in ("product", "firth") else (point, None)
     logits = (Z.times(point.reshape(-1, *likelihood.shape)).T + rows.offset).T
     terms = row_terms(likelihood, logits, rows)
+    if order == "firth":
+        terms = _with_leverage(terms, logits, terms.curvature * (Z.times(extra) ** 2).sum(axis=1))
     xp, value, gradient = namespace(logits), terms.loss.sum(), Z.transposed(terms.residual).ravel()
     if order == 1:
         return Evaluation(value, gradient)
-    if vector is not None:
-        change = Z.times(vector.reshape(-1, *likelihood.shape))
+    if order == "product":
+        change = Z.times(extra.reshape(-1, *likelihood.shape))
         return Evaluation(value, gradient, Z.transposed(terms.bend(change)).ravel())
     c = terms.curvature
-    if order == "shared":
+    if order in ("shared", "firth"):
         return Evaluation(value, gradient, Z.grams(c.reshape(len(c), -1).mean(axis=1)[None])[0])
     reach = Z.transposed((c != 0).astype(c.dtype), 4).ravel()
     if order == "diagonal":
@@ -86,6 +90,13 @@ def row_terms(likelihood: Likelihood, logits: Array, rows: Rows) -> Terms:
 _compiled_terms = jax.jit(
     lambda likelihood, *row: likelihood.weighted(*row), compiler_options=QUICK_COMPILE
 )
+
+
+def _with_leverage(terms: Terms, logits: Array, leverage: Array) -> Terms:
+    """Return the terms as if each row came with `leverage` more, half of them of each class."""
+    above_half = namespace(logits).tanh(logits / 2) / 2
+    residual = terms.residual + leverage * above_half
+    return Terms(terms.loss, residual, terms.curvature + leverage * (0.25 - above_half**2))
 
 
 def _hessian(Z: Design, terms: Terms) -> Array:

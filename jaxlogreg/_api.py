@@ -1,0 +1,44 @@
+"""The public names."""
+
+import jaxlogreg.core as core
+import jaxlogreg.plot as plot
+import jaxlogreg.testing as testing
+from jaxlogreg._checking.check import check_gradient
+from jaxlogreg._checking.report import Report
+from jaxlogreg._fitting.batches import Stream
+from jaxlogreg._fitting.fit import fit
+from jaxlogreg._fitting.model import Model, load
+from jaxlogreg._fitting.path import Path, fit_path
+from jaxlogreg._inference.summarize import summarize
+from jaxlogreg._inference.summary import Summary
+from jaxlogreg._solvers.first_order import GradientAscent, Optax
+from jaxlogreg._status import (
+    AliasWarning,
+    ConvergenceError,
+    ConvergenceWarning,
+    SeparationError,
+    Status,
+)
+
+__all__ = [
+    "AliasWarning",
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "GradientAscent",
+    "Model",
+    "Optax",
+    "Path",
+    "Report",
+    "SeparationError",
+    "Status",
+    "Stream",
+    "Summary",
+    "check_gradient",
+    "core",
+    "fit",
+    "fit_path",
+    "load",
+    "plot",
+    "summarize",
+    "testing",
+]

@@ -1,0 +1,120 @@
+"""The file format of a saved model: versioned JSON with a checksum."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg._fitting.frames import Term
+from jaxlogreg._fitting.schema import Schema
+from jaxlogreg._fitting.tables import Columns
+from jaxlogreg._status import Status
+
+FORMAT, VERSION = "jaxlogreg model", 1
+
+
+def write(path: str | os.PathLike[str], model: Any) -> None:
+    """Write the model, replacing any file at `path` only once the new one is complete."""
+    schema, columns = model.schema, model.schema.columns
+    if schema.inverse_link is not None:
+        raise ValueError(
+            "A file cannot hold the function inverse_link. Fit without it, and apply it to "
+            "decision_function."
+        )
+    if np.ndim(model.status) or not np.isfinite(model.coef).all():
+        raise ValueError(
+            "Only one fit, with finite coefficients, can be saved. Pick a lane that has them."
+        )
+    history = np.asarray(model.history)
+    content = {
+        "intercept": np.asarray(model.intercept).tolist(),
+        "coef": np.asarray(model.coef).tolist(),
+        "status": str(Status(int(model.status))),
+        "nll": float(model.nll),
+        "n_iter": int(model.n_iter),
+        "history": history[np.isfinite(history)].tolist(),
+        "is_aliased": np.asarray(model.is_aliased).tolist(),
+        "is_penalised": bool(model.is_penalised),
+        "columns": None if columns.terms is None else [term._asdict() for term in columns.terms],
+        "has_offset": columns.has_offset,
+    } | {field.name: getattr(schema, field.name) for field in _plain_fields()}
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sha256": _checksum(content),
+        "model": content,
+    }
+    text, target = json.dumps(document, indent=1, allow_nan=False), Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the fields of the model saved at `path`."""
+    damaged = ValueError(
+        f"{path} is damaged, or is not a jaxlogreg model. Restore it, or fit and save again."
+    )
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise damaged from error
+    if not (
+        isinstance(document, dict)
+        and document.get("format") == FORMAT
+        and type(document.get("version")) is int
+    ):
+        raise damaged
+    if document["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {document['version']}, which is newer than the {VERSION} "
+            "that this jaxlogreg reads. Upgrade jaxlogreg."
+        )
+    if document["version"] < 1 or document.get("sha256") != _checksum(
+        content := document.get("model")
+    ):
+        raise damaged
+
+    terms = content["columns"] and [
+        Term(c["name"], c["levels"] and tuple(c["levels"]), c["reference"])
+        for c in content["columns"]
+    ]
+    columns = Columns(
+        len(content["coef"]), None if terms is None else tuple(terms), content["has_offset"]
+    )
+    plain = {field.name: content[field.name] for field in _plain_fields()}
+    intercept = np.array(content["intercept"], np.float64)
+    return {
+        "intercept": intercept[()],
+        "coef": np.array(content["coef"], np.float64).reshape(columns.width, *intercept.shape),
+        "status": Status[content["status"].upper()],
+        "nll": np.float64(content["nll"]),
+        "n_iter": content["n_iter"],
+        "history": np.array(content["history"]),
+        "is_aliased": np.array(content["is_aliased"], bool),
+        "is_penalised": np.bool_(content["is_penalised"]),
+        "schema": Schema(columns, **plain | {"classes": tuple(plain["classes"])}),
+    }
+
+
+def _plain_fields() -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(Schema) if f.name not in ("columns", "inverse_link")]
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

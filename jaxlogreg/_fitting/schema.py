@@ -1,0 +1,21 @@
+"""What a model knows of its data and its fit, apart from numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlogreg._arrays import Array
+from jaxlogreg._fitting.tables import Columns
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: Columns
+    classes: tuple[Any, ...]
+    class_dtype: str
+    device: str
+    fit_intercept: bool
+    firth: bool
+    n_dropped: int | None
+    custom_loss: bool
+    inverse_link: Callable[[Array], Array] | None = None

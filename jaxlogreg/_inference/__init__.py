@@ -1,0 +1,1 @@
+"""`summarize`: standard errors, intervals and measures of fit."""

@@ -1,0 +1,50 @@
+"""Standard errors: from the model, or by the sandwich, for rows or for clusters."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg._inference.whitened import Whitened
+
+KINDS = "model", "hc0", "hc1", "hc3"
+
+
+def root(fit: Whitened, kind: str, repeats: np.ndarray, cluster: Any) -> np.ndarray:
+    """Return S such that S'S is the covariance of the estimates.
+
+    Args:
+        fit: In its coordinates the bread of the sandwich is the identity.
+        kind: One of `KINDS`.
+        repeats: How many independent units each row stands for.
+        cluster: Each row's cluster, numbered from 0, or None.
+    """
+    if kind == "model" and cluster is None:
+        return fit.to_raw.T
+    others, trials = fit.to_logits.shape[1], fit.rows.weight / repeats
+    residual = trials[:, None] * fit.terms.residual.reshape(len(trials), -1)[:, -others:]
+    if cluster is not None:
+        count = cluster.max() + 1
+        scores = np.zeros((count, fit.size))
+        np.add.at(scores, cluster, fit.scores(repeats[:, None] * residual))
+        return np.sqrt(count / (count - 1)) * scores @ fit.to_raw.T
+    if kind == "hc3":
+        residual = _without_own_influence(fit, residual, trials)
+    if kind == "hc1":
+        if repeats.sum() <= fit.size:
+            raise ValueError("hc1 needs more observations than estimates. Use covariance='model'.")
+        repeats = repeats * repeats.sum() / (repeats.sum() - fit.size)
+    return fit.scores(np.sqrt(repeats)[:, None] * residual) @ fit.to_raw.T
+
+
+def _without_own_influence(fit: Whitened, residual: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    """Return r / (1 - leverage), where with several classes the leverage is a matrix."""
+    others, shape = residual.shape[1], fit.terms.residual.shape
+    directions = np.eye(int(np.prod(shape[1:])))[-others:].reshape(others, *shape[1:])
+    bend = np.stack(
+        [fit.terms.bend(d).reshape(len(trials), -1)[:, -others:] for d in directions], 1
+    )
+    rows = np.einsum("ij,jks->iks", fit.Z, fit.to_logits, optimize=True)
+    remaining = np.eye(others) - trials[:, None, None] * bend @ (rows @ rows.mT)
+    if np.linalg.eigvals(remaining).real.min() < 1e-9:
+        raise ValueError("Some row has a leverage of 1, so hc3 is undefined. Use covariance='hc0'.")
+    return np.linalg.solve(remaining, residual[:, :, None])[:, :, 0]

@@ -1,0 +1,76 @@
+"""A fit, in coordinates where its information matrix is the identity.
+
+They come from a QR decomposition, since the Gram matrix of a raw cubic loses five digits of its
+standard errors. With several classes, the first is the reference and has no coefficients.
+"""
+
+import numpy as np
+
+from jaxlogreg._arrays import cholesky, triangular_solve
+from jaxlogreg._fitting.conditioning import Frame, rounding
+from jaxlogreg._fitting.model import Model
+from jaxlogreg._objective import firth
+from jaxlogreg._objective.design import Dense
+from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, evaluate, row_terms
+from jaxlogreg._objective.likelihood import Binary
+from jaxlogreg._objective.multinomial import Multinomial
+
+
+class Whitened:
+    """The objective as a function of a displacement from the model's estimates.
+
+    Attributes:
+        free: Which of the intercept and the columns were estimated.
+        Z: The estimated columns, nearly whitened; shape (n, p).
+        to_logits: A unit displacement's coefficients on Z, shape (p, K - 1, size).
+        to_raw: Its effect on each estimate, a class at a time; shape (size, size).
+        terms: Each row's loss and derivatives at the estimates, for a weight of 1.
+    """
+
+    def __init__(self, model: Model, rows: Rows, logits: np.ndarray) -> None:
+        K = len(model.classes)
+        self.likelihood = Binary() if K == 2 else Multinomial(K)
+        self.rows, self.logits, self.firth = rows, logits, model.schema.firth
+        self.free = np.r_[model.schema.fit_intercept, ~np.asarray(model.is_aliased)]
+        self.terms = row_terms(self.likelihood, logits, rows._replace(weight=np.ones(len(logits))))
+
+        basis = Frame.of(rows, model.schema.fit_intercept, rounding(np.float64)).basis
+        A = basis.design(rows.X)[:, self.free]
+        root = np.sqrt(rows.weight * self.terms.curvature.reshape(len(A), -1).sum(axis=1))
+        inverse = triangular_solve(np.linalg.qr(A * root[:, None], mode="r"), np.eye(A.shape[1]))
+        self.Z, p = A @ inverse, A.shape[1]
+        intercepts, coef = basis.to_raw(np.eye(len(self.free))[:, self.free] @ inverse)
+        self.size = p * (K - 1)
+        self.to_logits = np.eye(self.size).reshape(p, K - 1, self.size)
+        information = self._plain(np.zeros(self.size), 2).curvature
+        self.to_logits = self.to_logits @ triangular_solve(
+            cholesky(information).T, np.eye(self.size)
+        )
+        to_raw = np.concatenate([intercepts[None], coef])[self.free]
+        self.to_raw = np.einsum("ij,jks->kis", to_raw, self.to_logits).reshape(self.size, self.size)
+
+    def at(self, displacement: np.ndarray) -> Evaluation:
+        """Return the objective, Firth's penalty included, with its gradient and curvature."""
+        if not self.firth:
+            return self._plain(displacement, 2)
+        return firth.penalised(self._plain, np.ones(self.size, bool), displacement)
+
+    def scores(self, residual: np.ndarray) -> np.ndarray:
+        """Return each row's gradient, given its residuals for the classes after the first."""
+        return sum((self.Z * r[:, None]) @ self.to_logits[:, k] for k, r in enumerate(residual.T))  # type: ignore[return-value]
+
+    def _plain(self, point: np.ndarray, order: Order) -> Evaluation:
+        # `evaluate` has a constant column and a first class, which get no coefficients here.
+        p = len(self.to_logits)
+        spare = len(self.likelihood.shape)
+        embed = np.pad(self.to_logits, ((1, 0), (spare, 0), (0, 0))).reshape(-1, self.size)
+        if order == "firth":
+            point = np.concatenate([(embed @ point[0])[None], embed @ point[1:] @ np.eye(p, p + 1)])
+        else:
+            point = embed @ point
+        rows = self.rows._replace(offset=self.logits.T)
+        value, gradient, hessian, reach = evaluate(
+            self.likelihood, Dense(np.float64(0), self.Z), rows, point, order
+        )
+        reach = None if reach is None else (reach**0.25 @ np.abs(embed)) ** 4
+        return Evaluation(value, gradient @ embed, embed.T @ hessian @ embed, reach)

@@ -44,6 +44,11 @@ def path(result: Path, *, ax: Any = None) -> Any:
     penalty = getattr(result, name).reshape(len(result.models), -1).mean(axis=1)
     coef = result.coef.reshape(len(penalty), -1)
     ax.plot(penalty, coef[:, coef.any(axis=0)], linewidth=1, alpha=0.7)
+    last, names = coef[np.argmin(penalty)], result.models[0].feature_names
+    for j in np.argsort(-np.abs(last))[:6]:
+        if abs(last[j]) > np.abs(last).max() / 10:
+            label, place = names[j * len(names) // len(last)], (penalty.min(), last[j])
+            ax.annotate(label, place, (4, 2), textcoords="offset points", size=8, parse_math=False)
     ax.set(xlabel=name, ylabel="coefficient", xscale="log")
     if result.cv_loss is not None and result.cv_se is not None:
         right, loss = ax.twinx(), result.cv_loss

@@ -1,7 +1,7 @@
 """A drop-in for scikit-learn's `LogisticRegression`. It needs scikit-learn installed."""
 
 import warnings
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -68,6 +68,8 @@ class LogisticRegression(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         l1, l2 = self._penalties()
         if self.solver not in SOLVERS:
             raise ValueError(f"solver is {self.solver!r}. Pass one of {SOLVERS}.")
+        if not isinstance(self.max_iter, Integral):
+            raise ValueError(f"max_iter is {self.max_iter!r}. Pass a whole number.")
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)

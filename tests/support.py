@@ -134,3 +134,22 @@ def violation(model, X, y, l1=0.0, l2=0.0, sample_weight=None, offset=None):
     excess = np.where(coef == 0, np.abs(slope) - l1, np.abs(slope + l1 * np.sign(coef)))
     relative = excess / (np.abs(X.T) @ np.abs(residual))
     return max(relative.max(), np.abs(residual.sum(axis=0)).max() / np.abs(residual).sum())
+
+
+def trial():
+    """Return the columns of a small study, with one of each kind."""
+    (X, y), rng = sample(), np.random.default_rng(5)
+    return {
+        "age": np.round(50 + 10 * X[:, 0], 2).tolist(),
+        "arm": rng.choice(["placebo", "low", "high"], 120).tolist(),
+        "smoker": (X[:, 1] > 0).tolist(),
+        "visits": rng.integers(0, 9, 120).tolist(),
+        "cured": np.where(y, "yes", "no").tolist(),
+    }
+
+
+def trial_by_hand():
+    t = {name: np.array(column) for name, column in trial().items()}
+    return np.c_[t["age"], t["arm"] == "low", t["arm"] == "placebo", t["smoker"], t["visits"]], t[
+        "cured"
+    ]

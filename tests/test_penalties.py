@@ -167,3 +167,14 @@ def test_sparse_columns_too_collinear_for_a_gram_matrix_are_an_error():
     X, y, _ = hard_case("collinear")
     with pytest.raises(jlr.ConvergenceError, match="redundant columns"):
         jlr.fit(sparse.csr_array(X), y)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_the_ridge_grid_ignores_the_columns_origin(kind):
+    X, y = sample()
+    assert jlr.fit_path(kind(X + 1e9), y, l2="auto").l2[0] == pytest.approx(
+        1200 * X.var(axis=0).mean()
+    )
+    X[7, 1] = np.nan
+    with pytest.raises(ValueError, match="row 7, column 'x1'"):
+        jlr.fit_path(kind(X), y, l2="auto")

@@ -102,7 +102,7 @@ class Census:
             raise ValueError("It is sparse. Stack the batches, and pass one sparse matrix to fit.")
         if len(X) == 0 == len(y):
             return None
-        rows, columns = tables.arrays(X, y, weight, offset)
+        rows, columns, *_ = tables.arrays(X, y, weight, offset)
         self.columns = self.columns or columns
         if columns != self.columns:
             raise ValueError(

@@ -1,12 +1,11 @@
 """`fit_path`: fits along a sequence of penalties, and the choice among them by cross-validation."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg._fitting import eager, folds, inputs, intake, labels, tables
+from jaxlogreg._fitting import eager, folds, grids, intake, labels, tables
 from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.fit import finished_model, warn_of
 from jaxlogreg._fitting.model import Model
@@ -114,7 +113,7 @@ def fit_path(
         )
         data = intake.read(table, options)
         rows = table.rows._replace(y=data.outcomes(table.rows.y))
-        l1, l2 = _grids(l1, l2, rows, table, options)
+        l1, l2 = grids.resolve(l1, l2, rows, lambda: _null_residuals(rows, table, options))
         models = _along(data, options, l1, l2)
         warn_of(next((model for model in models if model.aliased), models[0]), "")
         if cv is None:
@@ -128,7 +127,9 @@ def fit_path(
                 fits = _along(fold, options, share * l1, share * l2)
             except ValueError as error:
                 error.add_note(
-                    f"This happened in fold {number}. Try fewer folds, or a penalty above 0."
+                    f"This happened in the training rows of fold {number}. They need every class, "
+                    "so "
+                    "each must have two rows or more, and may need a penalty above 0."
                 )
                 raise
             held_out = rows._replace(weight=test).take(np.flatnonzero(test))
@@ -164,40 +165,10 @@ def _log_loss(model: Model, rows: Rows) -> float:
     )
 
 
-def _grids(
-    l1: Any, l2: Any, rows: Rows, table: tables.Arrays, options: Options
-) -> Sequence[np.ndarray]:
-    if l1 is None:
-        l1 = "auto" if np.ndim(l2) == 0 and not isinstance(l2, str) else 0.0
-    if isinstance(l1, str) and l1 == "auto":
-        l1 = _steepest_slope(rows, table, options) * (1 + 1e-9) * np.geomspace(1, 0.01, 100)
-    if isinstance(l2, str) and l2 == "auto":
-        kept = rows.X[np.flatnonzero(rows.weight)[:: len(rows.y) // 2000 + 1]].astype(float)
-        variance = (kept * kept).mean(axis=0) - kept.mean(axis=0) ** 2
-        l2 = rows.weight.sum() * max(variance.mean(), 1e-300) * np.geomspace(10, 1e-6, 100)
-    grids = [
-        np.atleast_1d(inputs.as_numbers(name, np.asarray(grid))).astype(float)
-        for name, grid in (("l1", l1), ("l2", l2))
-    ]
-    length = max(map(len, grids))
-    if any(len(grid) not in (1, length) for grid in grids) or not all(map(len, grids)):
-        raise ValueError(
-            f"l1 has {len(grids[0])} values and l2 {len(grids[1])}. Pass one, or as many of each."
-        )
-    return [np.repeat(grid, length // len(grid), axis=0) for grid in grids]
-
-
-def _steepest_slope(rows: Rows, table: tables.Arrays, options: Options) -> float:
-    """Return the loss's largest slope at zero coefficients: the least l1 that keeps them so."""
-    n = len(rows.y)
-    nothing = table._replace(
-        rows=table.rows._replace(X=np.zeros((n, 1))),
-        columns=tables.Columns(1, None, table.columns.has_offset),
-    )
+def _null_residuals(rows: Rows, table: tables.Arrays, options: Options) -> np.ndarray:
+    """Return each row's weighted residual for each class, when all coefficients are 0."""
+    zeros, has_offset = np.zeros((len(rows.y), 1)), table.columns.has_offset
+    nothing = tables.Arrays(table.rows._replace(X=zeros), tables.Columns(1, None, has_offset))
     (null,) = _along(intake.read(nothing, options), options, np.zeros(1), np.ones(1))
-    proba = null.predict_proba(
-        np.zeros((n, 1)), offset=rows.offset if table.columns.has_offset else None
-    )
-    residual = rows.weight[:, None] * (proba - labels.shares(rows.y, np.arange(proba.shape[1])))
-    with np.errstate(invalid="ignore"):  # A NaN in X is reported by the fit itself.
-        return float(np.nan_to_num(np.abs(residual.T @ rows.X), posinf=0).max(initial=0)) or 1.0
+    proba = null.predict_proba(zeros, offset=rows.offset if has_offset else None)
+    return rows.weight[:, None] * (proba - labels.shares(rows.y, np.arange(proba.shape[1])))

@@ -1,0 +1,206 @@
+"""Summaries, and Firth's penalty."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from hypothesis import given
+from scipy.stats import chi2
+from support import (
+    QUASI_X,
+    QUASI_Y,
+    X8,
+    Y8,
+    classes_sample,
+    estimates,
+    hard_case,
+    sample,
+    separated,
+    trial,
+)
+
+import jaxlogreg as jlr
+from jaxlogreg._objective import firth
+from jaxlogreg._objective.design import Dense
+from jaxlogreg._objective.evaluation import Rows, evaluate
+from jaxlogreg._objective.likelihood import Binary
+from jaxlogreg.testing import examples, reals
+
+
+def summary(X, y, sample_weight=None, offset=None, firth=False, **options):
+    rows = {"sample_weight": sample_weight, "offset": offset}
+    return jlr.summarize(jlr.fit(X, y, firth=firth, **rows), X, y, **rows, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "se"),
+    [
+        ({}, 0.432242),
+        ({"covariance": "hc0"}, 0.328018),
+        ({"covariance": "hc1"}, 0.378763),
+        ({"cluster": list("aabbccdd")}, 0.366986),
+    ],
+)
+def test_known_standard_errors(options, se):
+    assert summary(X8, Y8, **options).se[1] == pytest.approx(se, abs=5e-7)
+
+
+def test_a_dropped_row_leaves_its_cluster_too():
+    X, y = np.r_[[[np.nan]], X8], np.r_[1, Y8]
+    result = jlr.summarize(jlr.fit(X, y, missing="drop"), X, y, cluster=[9, 0, 0, 1, 1, 2, 2, 3, 3])
+    assert (result.se[1], result.n) == (pytest.approx(0.366986, abs=5e-7), 8)
+
+
+@pytest.mark.parametrize("name", ["large offset", "proportions"])
+def test_everything_agrees_with_statsmodels(name):
+    X, y, options = hard_case(name)
+    ours = summary(X, y, **options)
+    outcome = np.c_[5 * y, 5 - 5 * y] if name == "proportions" else y
+    model = sm.GLM(
+        outcome, sm.add_constant(X), sm.families.Binomial(), offset=options.get("offset")
+    )
+    peer = model.fit(start_params=ours.estimate, tol=1e-13)
+    np.testing.assert_allclose(
+        [ours.se, ours.z, ours.p_value], [peer.bse, peer.tvalues, peer.pvalues], rtol=1e-6
+    )
+    np.testing.assert_allclose(ours.interval, peer.conf_int())
+    np.testing.assert_allclose(
+        [ours.log_likelihood, ours.deviance, ours.aic, ours.bic],
+        [peer.llf, peer.deviance, peer.aic, peer.bic_llf],
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_classes_are_shown_against_the_first(classes):
+    X, y = classes_sample(classes=classes)
+    ours, model = summary(X, y), sm.MNLogit(y, sm.add_constant(X))
+    peer = model.fit(disp=False, tol=1e-13)
+    np.testing.assert_allclose(
+        [ours.estimate, ours.se], [peer.params.T.ravel(), peer.bse.T.ravel()]
+    )
+    np.testing.assert_allclose(
+        ours.marginal_effect.reshape(-1, 4)[:, 1:].T, peer.get_margeff().margeff[:, 1:]
+    )
+    assert ours.pseudo_r2 == pytest.approx(peer.prsquared)
+    np.testing.assert_allclose(
+        summary(X, y, covariance="hc0").se, model.fit(disp=False, cov_type="HC0").bse.T.ravel()
+    )
+
+
+def test_hc3_divides_by_one_less_the_leverage():
+    A, p = np.c_[np.ones(8), X8], jlr.fit(X8, Y8).predict_proba(X8)[:, 1]
+    bread = np.linalg.inv(A.T * p * (1 - p) @ A)
+    scores = A * ((p - Y8) / (1 - p * (1 - p) * np.diag(A @ bread @ A.T)))[:, None]
+    np.testing.assert_allclose(
+        summary(X8, Y8, covariance="hc3").covariance, bread @ scores.T @ scores @ bread
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("covariance", ["model", "hc0", "hc1", "hc3"])
+def test_weights_are_frequencies(covariance, classes):
+    (X, y), counts = classes_sample(classes=classes), np.arange(120) % 4
+    weighted = summary(X, y, counts, covariance=covariance)
+    repeated = summary(X.repeat(counts, axis=0), y.repeat(counts), covariance=covariance)
+    np.testing.assert_allclose([*weighted.se, weighted.bic], [*repeated.se, repeated.bic])
+
+
+def test_a_raw_cubic_keeps_its_standard_error():
+    X, y, _ = hard_case("year cubic")
+    assert summary(X, y).se[3] == pytest.approx(
+        summary((X[:, :1] - 2000) ** [1, 2, 3], y).se[3], rel=1e-7
+    )
+
+
+def test_a_profile_limit_costs_the_chi_squared_quantile():
+    X, y = sample(30)
+    for limit in summary(X, y, intervals="profile", level=0.9).interval[1]:
+        held = jlr.fit(X[:, 1:], y, offset=limit * X[:, 0])
+        assert 2 * (held.nll - jlr.fit(X, y).nll) == pytest.approx(chi2.ppf(0.9, 1), rel=1e-8)
+
+
+def test_the_effect_of_a_level_is_a_difference_of_predictions():
+    frame = pd.DataFrame(trial())
+    model = jlr.fit(frame, "cured")
+    low, high = (model.predict_proba(frame.assign(arm=arm))[:, 1].mean() for arm in ("low", "high"))
+    table = jlr.summarize(model, frame, "cured").to_frame().set_index("name")
+    assert table.marginal_effect["arm[low]"] == pytest.approx(low - high)
+
+
+def test_aliased_columns_have_no_error_and_names_are_escaped():
+    frame = pd.DataFrame({"<b>": X8[:, 0], "copy": X8[:, 0]})
+    with pytest.warns(jlr.AliasWarning):
+        result = summary(frame, Y8)
+    np.testing.assert_allclose(result.se[1:], [0.432242, np.nan], atol=5e-7)
+    assert "<td>&lt;b&gt;</td>" in result._repr_html_()
+    assert "Aliased, and given 0: 'copy'" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "given", "message"),
+    [
+        ({"l2": 1}, {}, "would mislead"),
+        ({"l1": 1}, {}, "would mislead"),
+        ({}, {"X": X8[::-1]}, "not the data"),
+        ({}, {"X": X8[1:], "y": Y8[1:]}, "not the data"),
+        ({}, {"y": Y8 + 1}, "not the data"),
+        ({"sample_weight": np.full(8, 2)}, {}, "not the data"),
+        ({"offset": X8[:, 0]}, {}, "not the data"),
+        ({}, {"cluster": [1, 1, None, 2, 2, 2, 3, 3]}, "missing in row 2"),
+        ({}, {"cluster": [1] * 8}, "only one"),
+        ({}, {"covariance": "hc0", "intervals": "profile"}, "own likelihood"),
+    ],
+)
+def test_refusals(fitted, given, message):
+    with pytest.raises(ValueError, match=message):
+        jlr.summarize(jlr.fit(X8, Y8, **fitted), **{"X": X8, "y": Y8} | given)
+
+
+@jax.jit
+@jax.value_and_grad
+def firth_by_autodiff(theta, A, y, w):
+    information = jax.hessian(jlr.core.nll)(theta, A, y, sample_weight=w)
+    return jlr.core.nll(theta, A, y, sample_weight=w) - jnp.linalg.slogdet(information)[1] / 2
+
+
+@given(examples(), reals(4, 0.3))
+def test_firth_s_hand_gradient_equals_autodiff(e, theta):
+    # Four more rows keep the information matrix far from singular.
+    rows = Rows(
+        np.r_[e.X, np.eye(4, 3)],
+        np.r_[e.y, 0, 1, 0, 1],
+        np.r_[e.sample_weight, np.ones(4)],
+        np.zeros(12),
+    )
+    with jax.enable_x64(True):
+        got = firth.penalised(
+            lambda *at: evaluate(Binary(), Dense(np.float64(1), rows.X), rows, *at),
+            np.ones(4, bool),
+            theta,
+        )
+        want = firth_by_autodiff(theta, np.c_[np.ones(12), rows.X], rows.y, rows.weight)
+    # The matrix's condition number, up to 1e5, multiplies the rounding.
+    np.testing.assert_allclose(np.r_[got.value, got.gradient], np.r_[want[0], want[1]], atol=1e-10)
+
+
+def test_firth_s_known_answer():
+    result = summary(QUASI_X, QUASI_Y, firth=True, intervals="profile")
+    np.testing.assert_allclose(result.estimate, [0, 1.945910], atol=5e-7)
+    np.testing.assert_allclose(result.interval[1], [-1.0636, 7.0466], atol=5e-5)
+
+
+@pytest.mark.parametrize("name", ["complete", "rare level", "combination"])
+def test_firth_is_finite_under_separation(x64, name):
+    X, y, _ = separated(name)
+    model = (
+        jlr.fit(jlr.Stream(lambda: [(X, y)]), firth=True)
+        if name == "combination"
+        else jlr.fit(X, y, firth=True)
+    )
+    value, slope = firth_by_autodiff(
+        estimates(model), np.c_[np.ones(120), X], y * 1.0, np.ones(120)
+    )
+    assert np.abs(slope).max() < 1e-6
+    assert model.history[-1] == pytest.approx(value)

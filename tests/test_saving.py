@@ -1,0 +1,62 @@
+"""Saved models."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from support import X8, Y8, classes_sample, trial
+
+import jaxlogreg as jlr
+
+VERSION_1 = Path(__file__).parent / "data" / "model_v1.json"
+
+
+@pytest.mark.parametrize("kind", ["frame", "classes", "booleans", "traced"])
+def test_predictions_are_identical_after_loading(tmp_path, kind):
+    X, y = {"frame": (pd.DataFrame(trial()), "cured"), "classes": classes_sample()}.get(
+        kind, (X8, Y8 == 1)
+    )
+    model = jax.jit(jlr.fit)(X, y) if kind == "traced" else jlr.fit(X, y)
+    model.save(tmp_path / "model.json")
+    loaded = jlr.load(tmp_path / "model.json")
+    np.testing.assert_array_equal(loaded.predict_proba(X), model.predict_proba(X), strict=True)
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X), strict=True)
+    assert (loaded.schema, repr(loaded)) == (model.schema, repr(model))
+
+
+def test_version_1_opens_for_good():
+    model = jlr.load(VERSION_1)
+    assert (model.reference, model.classes.tolist()) == ({"group": "a"}, ["no", "yes"])
+    # Saturated, so each group is predicted its own share.
+    np.testing.assert_allclose(
+        model.predict_proba(pd.DataFrame({"group": ["a", "b"]}))[:, 1], [1 / 4, 2 / 3]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:200], "damaged"),
+        (lambda text: text.replace("-1.09", "-1.19"), "damaged"),
+        (lambda text: "[]", "not a jaxlogreg model"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+    ],
+)
+def test_unreadable_files(tmp_path, change, message):
+    (tmp_path / "model.json").write_text(change(VERSION_1.read_text()))
+    with pytest.raises(ValueError, match=message):
+        jlr.load(tmp_path / "model.json")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "model.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        jlr.fit(X8, Y8).save(tmp_path / "model.json")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -39,6 +39,9 @@ class LogisticRegression(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
     matters only in that "liblinear" penalises the intercept, as scaled by `intercept_scaling`.
     """
 
+    coef_: Any
+    intercept_: Any
+
     def __init__(
         self,
         penalty: str | None = "deprecated",

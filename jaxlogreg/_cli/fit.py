@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     with file.located(**roles, cluster=options.cluster):
         labels = {options.cluster} - chosen - set(roles.values())
         frame = file.frame(list(dict.fromkeys(features + special)), {*options.categorical, *labels})
-        X = frame[features].with_columns(
+        X: Any = frame[features].with_columns(
             _as_category(frame[name]) for name in features if name in options.categorical
         )
         X = X if features else np.empty((len(frame), 0))
@@ -116,8 +116,10 @@ def _as_json(model: Model, summary: Summary | None) -> str:
     }
     if summary is not None:
         for key in ("se", "p_value", "interval"):
-            values = getattr(summary, key)
-            result[key] = dict(
-                zip(summary.names, np.where(np.isnan(values), None, values).tolist(), strict=True)
-            )  # type: ignore[call-overload]
+            values = getattr(summary, key).tolist()
+            result[key] = {
+                name: v
+                for name, v in zip(summary.names, values, strict=True)
+                if np.isfinite(v).all()
+            }
     return json.dumps(result, indent=1)

@@ -79,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"jaxlogreg._cli.{options.command}")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
         try:
             return command.run(options)
         except BrokenPipeError:  # The reader has seen enough, as `head` does.
@@ -88,11 +88,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             return 130
         except (OSError, ValueError, RuntimeError, MemoryError) as error:
-            _complain(
-                f"{error.filename}: {error.strerror}"
-                if getattr(error, "filename", None)
-                else str(error)
-            )  # type: ignore[union-attr]
+            of_file = (
+                isinstance(error, OSError)
+                and error.filename
+                and f"{error.filename}: {error.strerror}"
+            )
+            _complain(of_file or str(error))
             return MISTAKE
 
 

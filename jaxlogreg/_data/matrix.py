@@ -82,12 +82,11 @@ def of_sparse(rows: Rows, fit_intercept: bool) -> Matrix:
     X = rows.X.astype(np.float64, copy=False)
     n, d = X.shape
     # A column that is mostly stored anyway, as a timestamp is, can be centred at little cost.
-    full = np.flatnonzero(np.bincount(X.indices, minlength=d) > 0.9 * n) if fit_intercept else []
+    full = np.flatnonzero((np.bincount(X.indices, minlength=d) > 0.9 * n) & fit_intercept)
     centre = np.zeros(d)
     if len(full):
-        centre[full] = np.sort(X[:: n // 1000 + 1][:, full].toarray(), axis=0)[
-            -(-n // (n // 1000 + 1)) // 2
-        ]
+        some = np.sort(X[:: n // 1000 + 1][:, full].toarray(), axis=0)
+        centre[full] = some[len(some) // 2]
         X = X - sparse.csr_array(np.ones((n, 1))) @ sparse.csr_array(centre[None])
     # The geometric mean of the stored sizes, which no outlier can move far.
     logs = np.bincount(X.indices, np.log2(np.abs(X.data), dtype=np.float64), d)

@@ -83,7 +83,7 @@ def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -
     summary = labels.merged(list(summaries), has_classes)
     classes = labels.classes_of(summary, has_classes)
     encode = functools.partial(labels.outcomes, classes=classes, has_classes=has_classes)
-    source = make_source(encode, columns[0].width)
+    source: Any = make_source(encode, columns[0].width)
     source = hosts.AcrossHosts(source) if across_hosts else source
     return Data(
         source, columns[0], classes, summary.values.dtype, encode, getattr(given, "n_dropped", None)

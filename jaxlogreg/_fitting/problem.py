@@ -65,8 +65,9 @@ class Problem(NamedTuple):
 
     def is_like(self, other: "Problem") -> bool:
         """Return whether the same columns have the same kinds of penalty."""
-        pairs = (self.l2, other.l2), (self.l1, other.l1)
-        return all(np.array_equal(*(0 if p is None else p > 0 for p in pair)) for pair in pairs)
+        if self.l1 is None or other.l1 is None:
+            return self.l1 is other.l1 and np.array_equal(self.l2 > 0, other.l2 > 0)
+        return np.array_equal(np.r_[self.l2, self.l1] > 0, np.r_[other.l2, other.l1] > 0)
 
     def objective(self, basis: Basis, total_weight: Array) -> Objective:
         gauge = None

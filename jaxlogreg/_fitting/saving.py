@@ -85,9 +85,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path} has format version {document['version']}, which is newer than the {VERSION} "
             "that this jaxlogreg reads. Upgrade jaxlogreg."
         )
-    if document["version"] < 1 or document.get("sha256") != _checksum(
-        content := document.get("model")
-    ):
+    content: Any = document.get("model")
+    if document["version"] < 1 or document.get("sha256") != _checksum(content):
         raise damaged
 
     terms = content["columns"] and [
@@ -98,6 +97,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         len(content["coef"]), None if terms is None else tuple(terms), content["has_offset"]
     )
     plain = {field.name: content[field.name] for field in _plain_fields()}
+    plain["classes"] = tuple(plain["classes"])
     intercept = np.array(content["intercept"], np.float64)
     return {
         "intercept": intercept[()],
@@ -108,7 +108,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         "history": np.array(content["history"]),
         "is_aliased": np.array(content["is_aliased"], bool),
         "is_penalised": np.bool_(content["is_penalised"]),
-        "schema": Schema(columns, **plain | {"classes": tuple(plain["classes"])}),
+        "schema": Schema(columns, **plain),
     }
 
 

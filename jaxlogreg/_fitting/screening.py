@@ -62,9 +62,7 @@ class WorkingSet:
         # Take the runners-up too, which the next penalty would ask for; but at most double.
         count = max(min(breaking, size) + size // 3 + 30, np.count_nonzero(pull == np.inf))
         chosen[np.argsort(-pull)[:count]] = True
-        require_small(
-            np.count_nonzero(objective.spread(chosen)), "Raise l1, so that fewer are non-zero."
-        )
+        require_small(objective.spread(chosen).sum(), "Raise l1, so that fewer are non-zero.")
         columns = whole.fine.picked(objective.basis, np.flatnonzero(chosen[1:]))
         source = Matrix(whole.fine.rows._replace(X=columns), objective.basis)
         self._part = Descent(objective, source, source, whole.point, whole.newton, whole.report)

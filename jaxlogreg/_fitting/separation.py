@@ -44,7 +44,7 @@ def infinite_columns(source: Source, objective: Objective, point: np.ndarray) ->
 
     direction = (basis.centred(objective.shaped(point)).T / basis.scale).T[movable].ravel()
     # With several classes, directions that change no probability are ruled out as ties are.
-    level = np.kron(np.eye(np.count_nonzero(movable)), np.ones((int(K > 1), K)))
+    level = np.kron(np.eye(len(direction) // K), np.ones((int(K > 1), K)))
     tied = source.gather(triangle([level, triangle(signed(False), len(direction))], len(direction)))
     suspects = np.zeros((0, len(direction)))
     # Ties hold only as well as the caller's uncentred values were rounded.

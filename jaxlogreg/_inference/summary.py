@@ -55,12 +55,12 @@ class Summary:
         with np.errstate(over="ignore"):
             return np.exp(self.estimate)
 
-    def to_frame(self, backend: str | None = None) -> Any:
+    def to_frame(self, backend: Any = None) -> Any:
         """Return the table as a frame of "pandas", the default if it is installed, or "polars"."""
         backend = backend or ("pandas" if importlib.util.find_spec("pandas") else "polars")
         return nw.from_dict(
             {"name": list(self.names), **self._numbers()}, backend=backend
-        ).to_native()  # type: ignore[arg-type]
+        ).to_native()
 
     def __repr__(self) -> str:
         rows = self._cells()

@@ -85,7 +85,7 @@ def main(n: int = 10_000_000, lanes: int = 10_000) -> None:
     rivals = {"optax.lbfgs": peers.optax_lbfgs("lbfgs")}
     rivals |= {"torch.optim.LBFGS": torch_lbfgs} if importlib.util.find_spec("torch") else {}
     for name, fit in rivals.items():
-        for tol in TOLERANCES[::2]:
+        for tol in TOLERANCES:
             if objective(X, y, *fit(on_device, labels, tol)) <= exact.history[-1] * (1 + GAP):
                 report(f"{name}, tol {tol:.0e}", partial(fit, on_device, labels, tol), read)
                 break

@@ -10,20 +10,24 @@ import argparse
 import math
 import pickle
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import problems
 from measure import in_new_process, show, timed, typical, with_peak
-from peers import LIBRARIES
+from peers import LIBRARIES, Fit
 from scipy.special import logsumexp
 
 GAP = 1e-8
-TOLERANCES = [10 ** (-k / 2) for k in range(4, 25)]
+TOLERANCES = [10.0**-k for k in range(1, 13)]
+FASTEST_ON_TALL = {"scikit-learn newton-cholesky", "glum irls-ls"}
 # The methods that take each problem in reasonable time and memory; None stands for all.
 PROBLEMS: dict[str, set[str] | None] = {
-    **dict.fromkeys(["small", "tall", "tall_sorted", "tall_rare", "tall_fortran"]),
+    "small": None,
+    "tall": None,
+    **dict.fromkeys(["tall_sorted", "tall_rare", "tall_fortran"], FASTEST_ON_TALL),
     "softmax": {"scikit-learn newton-cg", "scikit-learn lbfgs"},
     "text": {"scikit-learn newton-cg", "scikit-learn lbfgs", "glum lbfgs"},
     "wide": {
@@ -61,17 +65,27 @@ def fastest_setting(
     path: Path, library: str, methods: list[str], optimum: float
 ) -> tuple[str, float] | None:
     """Tighten each method's tolerance until it is accurate, or slower than an accurate one."""
-    (X, y), best, best_time = load(path), None, math.inf
+    X, y = load(path)
+
+    def attempt(fit: Fit, tol: float) -> tuple[float, bool]:
+        call = partial(fit, X, y, tol)
+        seconds, answer = timed(call)
+        if seconds < 0.3:  # Short times are noisy, and the first includes warming up.
+            seconds = min(timed(call)[0] for _ in range(3))
+        return seconds, objective(X, y, *answer) <= optimum * (1 + GAP)
+
+    best, best_time = None, math.inf
     for method in methods:
         fit = LIBRARIES[library][method]()
         for tol in TOLERANCES:
-            seconds, answer = timed(lambda: fit(X, y, tol))  # noqa: B023
-            accurate = objective(X, y, *answer) <= optimum * (1 + GAP)
-            if seconds < 0.5:  # Short times are noisy, and the first includes warming up.
-                seconds = min(timed(lambda: fit(X, y, tol))[0] for _ in range(5))  # noqa: B023
-            if accurate and seconds < best_time:
-                best, best_time = (method, tol), seconds
-            if accurate or seconds > best_time:
+            seconds, accurate = attempt(fit, tol)
+            if accurate:
+                looser, still_accurate = attempt(fit, 3 * tol)
+                seconds, tol = (looser, 3 * tol) if still_accurate else (seconds, tol)
+                best, best_time = (
+                    ((method, tol), seconds) if seconds < best_time else (best, best_time)
+                )
+            if accurate or seconds > 1.3 * best_time:
                 break
     return best
 

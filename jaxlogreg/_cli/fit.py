@@ -11,10 +11,10 @@ import polars as pl
 
 from jaxlogreg._cli.files import File
 from jaxlogreg._fitting.fit import fit
-from jaxlogreg._fitting.frames import require_one_spelling
-from jaxlogreg._fitting.model import Model
 from jaxlogreg._inference.summarize import summarize
 from jaxlogreg._inference.summary import Summary
+from jaxlogreg._input.frames import require_one_spelling
+from jaxlogreg._model.model import Model
 
 WHY_NO_TESTS = "The penalty shrinks these estimates, so standard errors and p-values would mislead."
 

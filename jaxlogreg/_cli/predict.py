@@ -12,8 +12,8 @@ import polars as pl
 
 from jaxlogreg._cli import numerals
 from jaxlogreg._cli.files import File
-from jaxlogreg._fitting.frames import Frame, Term
-from jaxlogreg._fitting.model import load
+from jaxlogreg._input.frames import Frame, Term
+from jaxlogreg._model.model import load
 
 
 def run(options: argparse.Namespace) -> int:

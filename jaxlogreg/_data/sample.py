@@ -102,7 +102,7 @@ def scattered(active: Array, count: int) -> Array:
     """Return the indices of `count` active rows, spread evenly but with no period."""
     xp = namespace(active)
     fractions = np.sort(np.arange(count) * (5**0.5 - 1) / 2 % 1)
-    if xp is np and active.all():
+    if xp is np and (active.all() or not count):
         return (fractions * len(active)).astype(int)
     rank = xp.cumsum(active)
     return xp.searchsorted(rank, (fractions * rank[-1]).astype(rank.dtype), side="right")

@@ -26,7 +26,8 @@ def block_rows(n_columns: int) -> int:
 
 def segment_rows(n_columns: int) -> int:
     """Return the rows in a segment. Its fixed size lets one program serve any row count."""
-    return min(max(64 * block_rows(n_columns), LARGEST_BLOCK), 2**15)
+    least = LARGEST_BLOCK if n_columns < 8192 else 64
+    return min(least if n_columns > 500 else max(64 * block_rows(n_columns), least), 2**15)
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +65,7 @@ class Segment:
         size = block_rows(
             min(self.n_columns, 50) if order in (2, "shared", "firth") else self.n_columns
         )
-        size = max(size, 256) if objective.likelihood.shape else size
+        size = min(max(size, 256) if objective.likelihood.shape else size, len(self.vectors[0]))
         return sum_of_blocks(
             lambda first: self.block(first, size), self.count, size, objective, point, order
         )

@@ -68,7 +68,7 @@ class Resident(Sampled):
 
     def pilot(self) -> Rows:
         active = self.rows.weight > 0
-        rows = self.take(scattered(active, PILOT) if active.any() else np.arange(0))
+        rows = self.take(scattered(active, min(PILOT, 2 * int(active.sum()))))
         if not np.isfinite(rows.X).all():
             self.require_finite()
         return rows

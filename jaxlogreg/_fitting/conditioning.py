@@ -25,7 +25,7 @@ def rounding(dtype: Any) -> float:
     return 3e-7 if np.dtype(dtype) == np.float32 else 1e-14
 
 
-class Frame(NamedTuple):
+class Rough(NamedTuple):
     """Rough coordinates from medians, which neither outliers nor weightless junk can move.
 
     Attributes:
@@ -38,7 +38,7 @@ class Frame(NamedTuple):
     rounding: float
 
     @classmethod
-    def of(cls, rows: Rows, fit_intercept: bool, rounding: float) -> "Frame":
+    def of(cls, rows: Rows, fit_intercept: bool, rounding: float) -> "Rough":
         xp, active = namespace(rows), rows.weight > 0
         pilot = rows.X[scattered(active, 127)]
         # A value of the column itself, so that a constant becomes exactly 0.

@@ -11,12 +11,15 @@ from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._data import hosts
-from jaxlogreg._fitting import eager, intake, labels, tables, traced
-from jaxlogreg._fitting.batches import Stream
-from jaxlogreg._fitting.model import Model
+from jaxlogreg._fitting import intake
 from jaxlogreg._fitting.options import Options
+from jaxlogreg._fitting.ordinary import eager
 from jaxlogreg._fitting.problem import Problem, Solution
-from jaxlogreg._fitting.schema import Schema
+from jaxlogreg._fitting.transformed import traced
+from jaxlogreg._input import labels, tables
+from jaxlogreg._input.batches import Stream
+from jaxlogreg._model.model import Model
+from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, Status, listed
 

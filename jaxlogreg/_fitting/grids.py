@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxlogreg._fitting import inputs
+from jaxlogreg._input import inputs
 from jaxlogreg._objective.evaluation import Rows
 
 

@@ -12,10 +12,10 @@ from jaxlogreg._data import device, hosts, matrix
 from jaxlogreg._data.finite import require_finite
 from jaxlogreg._data.host import Host
 from jaxlogreg._data.source import Source
-from jaxlogreg._fitting import batches, inputs, labels, tables
-from jaxlogreg._fitting.batches import Stream
 from jaxlogreg._fitting.options import Options
-from jaxlogreg._fitting.tables import Arrays, Columns
+from jaxlogreg._input import batches, inputs, labels, tables
+from jaxlogreg._input.batches import Stream
+from jaxlogreg._input.tables import Arrays, Columns
 
 Encode = Callable[[np.ndarray], np.ndarray]
 

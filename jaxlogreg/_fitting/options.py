@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, namespace
-from jaxlogreg._fitting import inputs
-from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.problem import Problem
-from jaxlogreg._fitting.schema import Schema
-from jaxlogreg._fitting.tables import Columns
+from jaxlogreg._input import inputs
+from jaxlogreg._input.tables import Columns
+from jaxlogreg._model.model import Model
+from jaxlogreg._model.schema import Schema
 from jaxlogreg._objective.custom import Custom, closes_over_tracer
 from jaxlogreg._objective.likelihood import Binary, Likelihood
 from jaxlogreg._objective.multinomial import Multinomial

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._fitting import eager, folds, grids, intake, labels, tables
-from jaxlogreg._fitting.batches import Stream
+from jaxlogreg._fitting import folds, grids, intake
 from jaxlogreg._fitting.fit import finished_model, warn_of
-from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.options import Options
+from jaxlogreg._fitting.ordinary import eager
+from jaxlogreg._input import labels, tables
+from jaxlogreg._input.batches import Stream
+from jaxlogreg._model.model import Model
 from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._precision import float64, is_traced
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from jaxlogreg._fitting.fit import fit
-from jaxlogreg._fitting.model import Model
+from jaxlogreg._model.model import Model
 from jaxlogreg._objective.evaluation import Rows
 
 

@@ -6,13 +6,13 @@ import numpy as np
 from scipy import sparse, special
 
 from jaxlogreg._data.threads import on_cpu
-from jaxlogreg._fitting import inputs, labels, tables
-from jaxlogreg._fitting.model import Model
 from jaxlogreg._fitting.problem import MOST_PARAMETERS
 from jaxlogreg._inference import covariance as covariances
 from jaxlogreg._inference import measures, profile
 from jaxlogreg._inference.summary import Summary
 from jaxlogreg._inference.whitened import Whitened
+from jaxlogreg._input import inputs, labels, tables
+from jaxlogreg._model.model import Model
 from jaxlogreg._objective.evaluation import Rows
 
 OTHER_DATA = (

@@ -7,8 +7,8 @@ standard errors. With several classes, the first is the reference and has no coe
 import numpy as np
 
 from jaxlogreg._arrays import cholesky, triangular_solve
-from jaxlogreg._fitting.conditioning import Frame, rounding
-from jaxlogreg._fitting.model import Model
+from jaxlogreg._fitting.conditioning import Rough, rounding
+from jaxlogreg._model.model import Model
 from jaxlogreg._objective import firth
 from jaxlogreg._objective.design import Dense
 from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, evaluate, row_terms
@@ -34,7 +34,7 @@ class Whitened:
         self.free = np.r_[model.schema.fit_intercept, ~np.asarray(model.is_aliased)]
         self.terms = row_terms(self.likelihood, logits, rows._replace(weight=np.ones(len(logits))))
 
-        basis = Frame.of(rows, model.schema.fit_intercept, rounding(np.float64)).basis
+        basis = Rough.of(rows, model.schema.fit_intercept, rounding(np.float64)).basis
         A = basis.design(rows.X)[:, self.free]
         root = np.sqrt(rows.weight * self.terms.curvature.reshape(len(A), -1).sum(axis=1))
         inverse = triangular_solve(np.linalg.qr(A * root[:, None], mode="r"), np.eye(A.shape[1]))

@@ -1,6 +1,6 @@
 """Proximal Newton steps, for an objective with an L1 term (Lee, Sun and Saunders, 2014)."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from jaxlogreg._arrays import (
     while_loop,
 )
 from jaxlogreg._objective.evaluation import Evaluation
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers import line_search
 from jaxlogreg._solvers.curvature import factorize
-from jaxlogreg._solvers.newton import SAFE_MOVEMENT, verdict
+from jaxlogreg._solvers.newton import SAFE_MOVEMENT, Newton, verdict
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
 
@@ -151,3 +152,10 @@ class ProximalNewton(NamedTuple):
             status = select(close, Status.CONVERGED, RUNNING)  # The free last step gains the 5.
         status = select(solved, status, RUNNING)
         return line_search.propose(state, evaluation, step, status, movement, kink)
+
+
+def exact_solver(newton: Newton, objective: Objective) -> Any:
+    """Return `newton`, or its proximal form if the objective has an L1 term."""
+    if objective.l1 is None:
+        return newton
+    return ProximalNewton(*newton, objective.kinks, objective.spread(objective.unpenalised))

@@ -11,8 +11,9 @@ from scipy import special
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._data.finite import require_finite
-from jaxlogreg._fitting import inputs, saving, tables
-from jaxlogreg._fitting.schema import Schema
+from jaxlogreg._input import inputs, tables
+from jaxlogreg._model import saving
+from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced, to_jax
 from jaxlogreg._status import Status, listed, printable
 

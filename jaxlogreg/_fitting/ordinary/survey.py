@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogreg._data.host import Host
 from jaxlogreg._data.matrix import Matrix, Sparse
 from jaxlogreg._data.source import Sampled, Source
-from jaxlogreg._fitting.conditioning import Frame, rounding, triangle
+from jaxlogreg._fitting.conditioning import Rough, rounding, triangle
 from jaxlogreg._fitting.problem import Problem, require_small
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.custom import Custom
@@ -21,12 +21,12 @@ class Survey(NamedTuple):
     """What is known before the first step. On a small table, both samples are the table itself.
 
     Attributes:
-        frame: None if the coordinates cannot be improved later.
+        rough: None if the coordinates cannot be improved later.
         coarse: A sample of about 40 rows a parameter: enough to find a start.
         fine: A sample whose Hessian costs about as much as one pass over all the rows.
     """
 
-    frame: Frame | None
+    rough: Rough | None
     basis: Basis
     coarse: Host | Matrix
     fine: Host | Matrix
@@ -68,20 +68,20 @@ def survey(problem: Problem, source: Source, way: Route) -> Survey:
         coarse, fine = Host(sample.draw(coarse_size).rows), Host(sample.rows)
 
     seen = _as_float64(coarse.rows)
-    frame = Frame.of(seen, problem.fit_intercept, rounding(source.dtype))
-    basis = frame.condition(frame.weighted(seen), problem.l2, problem.l1)
+    rough = Rough.of(seen, problem.fit_intercept, rounding(source.dtype))
+    basis = rough.condition(rough.weighted(seen), problem.l2, problem.l1)
     if coarse is not source and (basis.cancels() or not basis.free[1:].all()):
         # Only all the rows can show that a column is redundant.
-        R = source.gather(triangle(map(frame.weighted, source.chunks()), len(problem.l2)))
-        basis = frame.condition(R, problem.l2, problem.l1)
-    return Survey(frame, basis, coarse, fine)
+        R = source.gather(triangle(map(rough.weighted, source.chunks()), len(problem.l2)))
+        basis = rough.condition(R, problem.l2, problem.l1)
+    return Survey(rough, basis, coarse, fine)
 
 
 def _light_survey(problem: Problem, source: Sampled, way: Route) -> Survey:
     """Return rough coordinates, without a Gram matrix of all the columns."""
     p, pilot = len(problem.l2), _as_float64(source.pilot())
-    frame = Frame.of(pilot, problem.fit_intercept, rounding(source.dtype))
-    basis, size = frame.basis, 40 * p if p <= MOST_SHARED_COLUMNS and way != "screened" else 256
+    rough = Rough.of(pilot, problem.fit_intercept, rounding(source.dtype))
+    basis, size = rough.basis, 40 * p if p <= MOST_SHARED_COLUMNS and way != "screened" else 256
     sample = Host(source.draw(size, basis.centre, basis.scale[1:]).rows)
     if way == "matrix-free":
         return Survey(None, basis, sample, sample)
@@ -90,7 +90,7 @@ def _light_survey(problem: Problem, source: Sampled, way: Route) -> Survey:
     if len(bare):  # Only the unpenalised columns can be aliased.
         require_small(len(bare))
         rows = _as_float64(source.rows._replace(X=source.rows.X[:, bare]))
-        few = Frame.of(rows, problem.fit_intercept, frame.rounding)
+        few = Rough.of(rows, problem.fit_intercept, rough.rounding)
         basis.free[1 + bare] = few.condition(few.weighted(rows), np.zeros(1 + len(bare))).free[1:]
     return Survey(None, basis, sample, source)
 
@@ -108,7 +108,7 @@ def _free_if_sparse(problem: Problem, source: Matrix) -> np.ndarray:
         root *= np.r_[problem.fit_intercept, np.diag(gram)[1:] > 0]
         # A Gram matrix keeps only half the digits of its columns.
         unit = Basis(np.zeros(len(bare)), np.ones(len(root)), free[np.r_[0, 1 + bare]])
-        free[1 + bare] = Frame(unit, 1.0, 1e-9).condition(root, np.zeros(len(root))).free[1:]
+        free[1 + bare] = Rough(unit, 1.0, 1e-9).condition(root, np.zeros(len(root))).free[1:]
     return free
 
 
@@ -116,11 +116,11 @@ def _yardstick(source: Sampled) -> tuple[np.ndarray, np.ndarray]:
     """Return the centre and the scale by which to judge how unusual a row is."""
     pilot = _as_float64(source.pilot())
     pilot = pilot._replace(weight=np.ones(len(pilot.y)))
-    frame = Frame.of(pilot, True, rounding(source.dtype))
+    rough = Rough.of(pilot, True, rounding(source.dtype))
     # Without its three largest entries a rare column looks constant, whether or not the pilot
     # happened to meet it. Any departure from such a column makes a row very unusual.
-    spread = np.linalg.norm(np.sort(np.abs(frame.weighted(pilot)[:, 1:]), axis=0)[:-3], axis=0)
-    return frame.basis.centre, frame.basis.scale[1:] / (spread + 1e-50)
+    spread = np.linalg.norm(np.sort(np.abs(rough.weighted(pilot)[:, 1:]), axis=0)[:-3], axis=0)
+    return rough.basis.centre, rough.basis.scale[1:] / (spread + 1e-50)
 
 
 def _as_float64(rows: Rows) -> Rows:

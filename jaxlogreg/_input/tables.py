@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._fitting import inputs
-from jaxlogreg._fitting.frames import Frame, Term, is_blank, is_frame
+from jaxlogreg._input import inputs
+from jaxlogreg._input.frames import Frame, Term, is_blank, is_frame
 from jaxlogreg._objective.evaluation import Rows
 
 

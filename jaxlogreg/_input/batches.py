@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxlogreg._data.finite import require_finite
 from jaxlogreg._data.sample import PILOT, Reservoir
 from jaxlogreg._data.stream import Streamed
-from jaxlogreg._fitting import inputs, labels, tables
+from jaxlogreg._input import inputs, labels, tables
 from jaxlogreg._objective.evaluation import Rows
 
 T = TypeVar("T")

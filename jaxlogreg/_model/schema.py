@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._fitting.tables import Columns
+from jaxlogreg._input.tables import Columns
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import numpy as np
 from jaxlogreg._arrays import Array, cholesky
 from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._data.source import Source
-from jaxlogreg._fitting.descent import Descent
-from jaxlogreg._fitting.survey import MOST_SHARED_COLUMNS
+from jaxlogreg._fitting.ordinary.descent import Descent
+from jaxlogreg._fitting.ordinary.survey import MOST_SHARED_COLUMNS
 from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers.lbfgs import LBFGS
 from jaxlogreg._solvers.matrix_free import Diagonal, Local, NewtonCG, Shared

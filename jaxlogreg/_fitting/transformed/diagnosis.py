@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxlogreg._arrays import Array, matmul
 from jaxlogreg._data.table import Table
-from jaxlogreg._fitting import implicit
 from jaxlogreg._fitting.problem import Problem
+from jaxlogreg._fitting.transformed import implicit
 from jaxlogreg._objective.custom import Custom
 from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.objective import Objective

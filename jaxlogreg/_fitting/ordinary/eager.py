@@ -11,10 +11,10 @@ from jaxlogreg._data.source import Source
 from jaxlogreg._data.table import Table
 from jaxlogreg._data.threads import on_cpu
 from jaxlogreg._fitting import optimizers
+from jaxlogreg._fitting.ordinary.progress import progress
+from jaxlogreg._fitting.ordinary.search import Search
+from jaxlogreg._fitting.ordinary.separation import infinite_columns
 from jaxlogreg._fitting.problem import MOST_PARAMETERS, MOST_STEPS, Problem, Solution
-from jaxlogreg._fitting.progress import progress
-from jaxlogreg._fitting.search import Search
-from jaxlogreg._fitting.separation import infinite_columns
 from jaxlogreg._objective.custom import Custom
 from jaxlogreg._solvers.drivers import Report, python_loop, sliced_loop
 from jaxlogreg._solvers.first_order import Optax

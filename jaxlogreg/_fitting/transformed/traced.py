@@ -10,16 +10,17 @@ from jax import lax
 
 from jaxlogreg._arrays import Array, select
 from jaxlogreg._data.table import Table
-from jaxlogreg._fitting import diagnosis, implicit, lanes, optimizers
-from jaxlogreg._fitting.conditioning import Frame, rounding
-from jaxlogreg._fitting.descent import exact_solver
+from jaxlogreg._fitting import optimizers
+from jaxlogreg._fitting.conditioning import Rough, rounding
 from jaxlogreg._fitting.problem import MOST_STEPS, Problem, Solution, require_small
+from jaxlogreg._fitting.transformed import diagnosis, implicit, lanes
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.evaluation import Rows
 from jaxlogreg._objective.objective import Objective
 from jaxlogreg._precision import to_jax
 from jaxlogreg._solvers.drivers import SLICE, Run, advance, compiled_loop
 from jaxlogreg._solvers.lbfgs import LBFGS
+from jaxlogreg._solvers.proximal import exact_solver
 from jaxlogreg._solvers.state import RUNNING, Solver, State
 from jaxlogreg._status import Status
 
@@ -85,11 +86,11 @@ def _basis(problem: Problem, rows: Rows, valid: Array, fit_intercept: bool, erro
         rows.X, jnp.where(valid, rows.weight, 0), jnp.where(valid, penalties, jnp.inf)
     )
     pooled = Rows(rows.X, weight, weight, weight)
-    frame = Frame.of(pooled, fit_intercept, error)
-    basis = frame.condition(frame.weighted(pooled), *least)
+    rough = Rough.of(pooled, fit_intercept, error)
+    basis = rough.condition(rough.weighted(pooled), *least)
     # A lane that penalises other columns than the pool may not share its aliases.
     alike = (problem.penalised == (least > 0).any(axis=0)).all()
-    return basis._replace(free=jnp.where(alike, basis.free, frame.basis.free))
+    return basis._replace(free=jnp.where(alike, basis.free, rough.basis.free))
 
 
 def _conditioned(problem: Problem, rows: Rows, basis: Basis) -> tuple[Objective, Table]:

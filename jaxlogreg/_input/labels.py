@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._data.finite import require_finite
-from jaxlogreg._fitting import inputs
+from jaxlogreg._input import inputs
 from jaxlogreg._status import listed
 
 MOST_CLASSES = 1000

@@ -5,16 +5,17 @@ import numpy as np
 from jaxlogreg._data.firth import WithFirth
 from jaxlogreg._data.source import Source
 from jaxlogreg._data.threads import quiet_blas
-from jaxlogreg._fitting import wide
 from jaxlogreg._fitting.conditioning import triangle
-from jaxlogreg._fitting.descent import Descent, exact_solver
+from jaxlogreg._fitting.ordinary import wide
+from jaxlogreg._fitting.ordinary.descent import Descent
+from jaxlogreg._fitting.ordinary.screening import WorkingSet
+from jaxlogreg._fitting.ordinary.survey import Route, route, survey
 from jaxlogreg._fitting.problem import MOST_STEPS, Problem
-from jaxlogreg._fitting.screening import WorkingSet
-from jaxlogreg._fitting.survey import Route, route, survey
 from jaxlogreg._objective.custom import Custom
 from jaxlogreg._objective.evaluation import Rows, row_terms
 from jaxlogreg._solvers.drivers import Report
 from jaxlogreg._solvers.lbfgs import LBFGS
+from jaxlogreg._solvers.proximal import exact_solver
 from jaxlogreg._status import Status
 
 ROUGH = np.float64(1e-5)  # A sample's optimum is further than this from the table's anyway.
@@ -31,7 +32,7 @@ class Search(Descent):
         self, problem: Problem, source: Source, report: Report, way: Route | None = None
     ) -> None:
         self.problem, self.route = problem, way or route(problem, source)
-        self.frame, basis, self.coarse, fine = survey(problem, source, self.route)
+        self.rough, basis, self.coarse, fine = survey(problem, source, self.route)
         rows = self.coarse.rows
         objective = problem.objective(basis, rows.weight.sum())
         super().__init__(
@@ -52,20 +53,19 @@ class Search(Descent):
     def minimise(self, limit: int) -> None:
         """Take up to `limit` steps with the built-in solver that the problem names."""
         name, cold, self._cold = self.problem.solver, self._cold, False
-        if self.route != "hessian":
+        if self.route == "screened":
             with quiet_blas:
-                if self.route == "screened":
-                    return self._working_set.minimise(limit)
-                return wide.minimise(self, limit, newton=name == "newton")
-        sampled = self.fine is not self.given and name != "newton"
-        if sampled and cold:
-            self._start_from_samples()
-        if not (
-            (sampled or name == "lbfgs" or self.problem.firth)
-            and self.quasi(self.problem.tol, limit)
-        ):
-            self.exact(limit)
-        return None
+                self._working_set.minimise(limit)
+        elif self.route == "matrix-free":
+            with quiet_blas:
+                wide.minimise(self, limit, newton=name == "newton")
+        else:
+            sampled = self.fine is not self.given and name != "newton"
+            if sampled and cold:
+                self._start_from_samples()
+            cheap_first = sampled or name == "lbfgs" or self.problem.firth
+            if not (cheap_first and self.quasi(self.problem.tol, limit)):
+                self.exact(limit)
 
     def recondition(self) -> None:
         """Move to coordinates in which the Hessian at the current point is a multiple of I.
@@ -77,18 +77,18 @@ class Search(Descent):
         # Separation has been ruled out, so a tiny objective is no longer a reason to give up.
         if not isinstance(likelihood, Custom):
             self.newton = self.newton._replace(floor=0 * size)
-        if self.frame is None or l1 is not None or self.problem.firth:
+        if self.rough is None or l1 is not None or self.problem.firth:
             return
 
         def weighted(rows: Rows) -> np.ndarray:
             logits = ((old.design(rows.X) @ point).T + rows.offset).T
             curvature = np.abs(row_terms(likelihood, logits, rows).curvature)
-            root = np.sqrt(curvature.reshape(len(logits), -1 if len(logits) else 1).sum(axis=1))
+            root = np.sqrt(curvature.sum(axis=1) if likelihood.shape else curvature)
             return old.unmixed().design(rows.X) * root[:, None] * old.free
 
         size += self.newton.floor
         R = self.source.gather(triangle(map(weighted, self.source.chunks()), len(l2)))
-        new = self.frame._replace(basis=old, total=size).condition(R / np.sqrt(size), l2)
+        new = self.rough._replace(basis=old, total=size).condition(R / np.sqrt(size), l2)
         if np.array_equal(new.free, old.free) and not new.cancels():
             self.objective = self.problem.objective(new, size)
             self.point, self.kept = new.from_centred(old.centred(point)).ravel(), None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxlogreg._data.matrix import Matrix
-from jaxlogreg._fitting.descent import Descent
+from jaxlogreg._fitting.ordinary.descent import Descent
 from jaxlogreg._fitting.problem import require_small
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._solvers.drivers import Run

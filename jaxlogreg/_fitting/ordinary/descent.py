@@ -12,7 +12,7 @@ from jaxlogreg._solvers.curvature import factorize
 from jaxlogreg._solvers.drivers import Report, Run, python_loop, sliced_loop
 from jaxlogreg._solvers.lbfgs import LBFGS
 from jaxlogreg._solvers.newton import Newton
-from jaxlogreg._solvers.proximal import ProximalNewton, Quadratic
+from jaxlogreg._solvers.proximal import Quadratic, exact_solver
 from jaxlogreg._solvers.state import Solver
 from jaxlogreg._status import Status
 
@@ -98,9 +98,3 @@ class Descent:
         if small and isinstance(solver, Newton | LBFGS) and (segment := source.traceable()):  # type: ignore[attr-defined]
             return sliced_loop(solver, self.objective, segment, start, limit, self.report)
         return python_loop(solver, self.objective, source, start, limit, self.report)
-
-
-def exact_solver(newton: Newton, objective: Objective) -> Any:
-    if objective.l1 is None:
-        return newton
-    return ProximalNewton(*newton, objective.kinks, objective.spread(objective.unpenalised))

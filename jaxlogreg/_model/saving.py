@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._fitting.frames import Term
-from jaxlogreg._fitting.schema import Schema
-from jaxlogreg._fitting.tables import Columns
+from jaxlogreg._input.frames import Term
+from jaxlogreg._input.tables import Columns
+from jaxlogreg._model.schema import Schema
 from jaxlogreg._status import Status
 
 FORMAT, VERSION = "jaxlogreg model", 1

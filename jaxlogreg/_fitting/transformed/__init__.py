@@ -1,0 +1,1 @@
+"""Solving under jit, vmap or grad, as one program."""

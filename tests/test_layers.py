@@ -1,0 +1,19 @@
+"""Imports run one way, from later layers to earlier ones."""
+
+import re
+from pathlib import Path
+
+import jaxlogreg
+
+LAYERS = [
+    "_arrays", "_precision", "_status", "core", "_objective", "_data", "_solvers", "_input", "_model",
+    "_fitting", "_inference", "_checking", "plot", "testing", "_api", "__init__", "sklearn", "_cli", "__main__",
+]  # fmt: skip
+
+
+def test_imports_run_one_way():
+    root = Path(jaxlogreg.__file__).parent
+    for file in root.rglob("*.py"):
+        layer = LAYERS.index(Path(file.relative_to(root).parts[0]).stem)
+        for imported in re.findall(r"(?:from|import) jaxlogreg\.(\w+)", file.read_text()):
+            assert LAYERS.index(imported) <= layer, f"{file} imports {imported}"

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import trial, trial_by_hand
+from support import Y8, trial, trial_by_hand
 
 import jaxlogreg as jlr
 from jaxlogreg._cli.main import main
@@ -156,3 +156,28 @@ def test_help_imports_no_jax_and_a_second_run_compiles_nothing(tmp_path):
     assert "jaxlib" not in launch("--help")
     first, second = (launch("fit", ANES, "--target", "vote") for _ in range(2))
     assert first.count("cache hit") == 0 < second.count("cache hit") == second.count("Finished XLA")
+
+
+def test_an_unused_column_cannot_change_the_decimal_mark(run):
+    text = "x,codes,y\n" + "".join(f'{k}.125,"1,2",{y}\n' for k, y in enumerate(Y8, 1))
+    assert json.loads(run("fit data.csv --target y --exclude codes --json", text)[1])["coef"][
+        "x"
+    ] == pytest.approx(0.5940844)
+
+
+def test_one_column_with_decimal_commas_and_a_missing_value(run):
+    run("fit data.csv --target cured --columns age --out model.json")
+    lines = run("predict model.json data.csv --drop-missing", 'age\n50,5\n""\n50,50\n')[
+        1
+    ].splitlines()
+    assert lines[1:] == [lines[1], ",,", lines[1]]
+
+
+def test_levels_match_however_a_file_spells_them(run):
+    FRAME.astype({"visits": float}).to_parquet("data.parquet")
+    run(
+        "fit data.csv --target cured --categorical visits --out model.json",
+        CLEAN.replace("True", "TRUE"),
+    )
+    assert run("predict model.json data.parquet") == run("predict model.json data.csv")
+    assert run("predict model.json data.parquet")[0] == 0

@@ -97,3 +97,16 @@ def test_a_shuffled_index_is_not_paired_by_position():
     frame = pd.DataFrame(trial())
     with pytest.raises(ValueError, match="different orders"):
         jlr.fit(frame[["age"]], frame["cured"].sort_values())
+
+
+def test_numbers_in_odd_containers_stay_numbers():
+    visits = np.array(trial()["visits"])
+    for column in (pd.Series(list(visits), dtype=object), pd.arrays.SparseArray(visits / 3)):
+        assert jlr.fit(pd.DataFrame({"v": column}), trial()["cured"]).feature_names == ("v",)
+    declared = pd.DataFrame({"v": pd.Categorical(np.where(visits > 3, 10.0, 2.0))})
+    assert jlr.fit(declared, trial()["cured"]).reference == {"v": "2"}
+
+
+def test_outcomes_that_differ_only_in_case_are_refused():
+    with pytest.raises(ValueError, match="'cured' has the levels 'Yes' and 'yes'"):
+        jlr.fit(pl.DataFrame(with_value("cured", 0, "Yes")), "cured")

@@ -204,3 +204,14 @@ def test_firth_is_finite_under_separation(x64, name):
     )
     assert np.abs(slope).max() < 1e-6
     assert model.history[-1] == pytest.approx(value)
+
+
+def test_a_firth_profile_follows_the_lowest_valley():
+    first = [0.2, -0.4, 1.8, -0.3, 0.3, 1, -0.3, 0.5, 0.5, 0.1, 0.8, 0.3]
+    second = [-0.5, -2.4, 1.1, 0.8, -0.6, -0.3, -0.8, -0.1, -0.6, -0.9, 0.2, 0.4]
+    result = summary(
+        np.c_[first, second], [1, 0, 0, 1, 0, 0, 1, 1, 0, 0, 0, 1], firth=True, intervals="profile"
+    )
+    assert result.interval[2, 1] == pytest.approx(
+        32.9, abs=0.05
+    )  # The nearest valley ends at 19.8.

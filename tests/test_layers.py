@@ -6,9 +6,26 @@ from pathlib import Path
 import jaxlogreg
 
 LAYERS = [
-    "_arrays", "_precision", "_status", "core", "_objective", "_data", "_solvers", "_input", "_model",
-    "_fitting", "_inference", "_checking", "plot", "testing", "_api", "__init__", "sklearn", "_cli", "__main__",
-]  # fmt: skip
+    "_arrays",
+    "_precision",
+    "_status",
+    "core",
+    "_objective",
+    "_data",
+    "_solvers",
+    "_input",
+    "_model",
+    "_fitting",
+    "_inference",
+    "_checking",
+    "plot",
+    "testing",
+    "_api",
+    "__init__",
+    "sklearn",
+    "_cli",
+    "__main__",
+]
 
 
 def test_imports_run_one_way():

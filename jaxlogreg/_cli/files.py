@@ -55,11 +55,10 @@ class File:
             name: [
                 None if cell.casefold() in numerals.MISSING else cell for cell in self.cells[name]
             ]
-            for name in self.names
+            for name in names
         }
-        numbers = numerals.parse(
-            text, [name for name in names if name not in as_text], self._sheet.delimiter
-        )
+        numeric = {name: text[name] for name in names if name not in as_text}
+        numbers = numerals.parse(numeric, self._sheet.delimiter)
         return pl.DataFrame(
             [
                 pl.Series(name, numbers[name], pl.Float64)

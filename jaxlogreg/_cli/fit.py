@@ -39,6 +39,10 @@ def run(options: argparse.Namespace) -> int:
     file.require([*special, *options.columns, *options.exclude, *options.categorical])
     chosen = set(options.columns or set(file.names) - set(special)) - set(options.exclude)
     features = [name for name in file.names if name in chosen]
+    if "intercept" in features and not options.no_intercept:
+        raise ValueError(
+            "A column is called 'intercept'. Rename it, --exclude it, or pass --no-intercept."
+        )
     with file.located(**roles, cluster=options.cluster):
         labels = {options.cluster} - chosen - set(roles.values())
         frame = file.frame(list(dict.fromkeys(features + special)), {*options.categorical, *labels})
@@ -60,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
             fit_intercept=not options.no_intercept,
             missing="drop" if options.drop_missing else "error",
         )
-        if frame[options.target].dtype.is_float():  # Whole numbers read better as 1 than as 1.0.
+        if frame[options.target].dtype.is_numeric():  # Whole numbers read better as 1 than as 1.0.
             model = replace(
                 model,
                 schema=replace(
@@ -83,8 +87,6 @@ def run(options: argparse.Namespace) -> int:
 
 def _outcome(column: pl.Series) -> pl.Series:
     if column.dtype == pl.String:
-        levels = sorted(column.drop_nulls().unique())
-        require_one_spelling(column.name, levels)
         numbers = column.str.replace(",", ".").cast(pl.Float64, strict=False)
         if 2 * numbers.count() > column.count() > numbers.count():
             row = int(np.argmax(numbers.is_null() & column.is_not_null()))

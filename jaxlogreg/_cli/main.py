@@ -5,6 +5,7 @@ Nothing here imports JAX, so that --help is instant.
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -104,6 +105,8 @@ def launch() -> int:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxlogreg"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     warnings.filterwarnings("ignore", ".*persistent compilation cache")  # It is only a cache.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     return main()
 
 

@@ -18,18 +18,16 @@ PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 Cells = Sequence[str | None]
 
 
-def parse(
-    columns: Mapping[str, Cells], wanted: Sequence[str], delimiter: str
-) -> dict[str, list[float | None]]:
-    """Return those of the `wanted` columns that hold only numbers.
+def parse(columns: Mapping[str, Cells], delimiter: str) -> dict[str, list[float | None]]:
+    """Return those of the columns that hold only numbers.
 
-    1,234 and 1.234 can each be read in two ways. The rest of the column decides, then the rest of
-    the file. Failing that a point is a decimal point, unless semicolons hint otherwise.
+    1,234 and 1.234 can each be read in two ways. The rest of the column decides, then the other
+    columns. Failing that a point is a decimal point, unless semicolons hint otherwise.
     """
     marks = {name: _possible_marks(cells) for name, cells in columns.items()}
     evidence = {mark for possible in marks.values() if len(possible) == 1 for mark in possible}
     result = {}
-    for name in wanted:
+    for name in columns:
         cells, possible = columns[name], marks[name]
         if not possible and all(any(p.fullmatch(c) for p in PATTERNS.values()) for c in cells if c):
             raise ValueError(
@@ -40,9 +38,10 @@ def parse(
             if len(possible) == 2
             else None
         )
-        if doubtful is not None and len(evidence) == 1:
+        contradicted = delimiter == "," and evidence == {","} and "." in (doubtful or "")
+        if doubtful is not None and len(evidence) == 1 and not contradicted:
             possible = list(evidence)
-        elif doubtful is not None and ("," in doubtful or delimiter == ";"):
+        elif doubtful is not None and ("," in doubtful or delimiter == ";" or contradicted):
             raise ValueError(
                 f"Column {name!r} has {doubtful!r} in row {cells.index(doubtful)}, and nothing in "
                 "the file "

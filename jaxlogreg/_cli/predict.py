@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from jaxlogreg._cli import numerals
 from jaxlogreg._cli.files import File
@@ -34,9 +33,6 @@ def run(options: argparse.Namespace) -> int:
 
     with file.located(offset=options.offset):
         frame = file.frame(needed or file.names[:1], [term.name for term in terms if term.levels])
-        frame = frame.with_columns(
-            _respelt(frame[term.name], term.levels) for term in terms if term.levels
-        )
         table = Frame(frame)
         kept = ~table.is_missing(needed) if options.drop_missing else np.ones(len(frame), bool)
         X = np.where(kept[:, None], table.matrix(terms, kept), 0)
@@ -60,13 +56,6 @@ def run(options: argparse.Namespace) -> int:
             answer = [*p, predicted[row]] if kept[row] else [""] * (len(p) + 1)
             writer.writerow(map(_inert, [*(column[row] for column in copied), *answer]))
     return 0
-
-
-def _respelt(column: pl.Series, levels: tuple[str, ...]) -> pl.Series:
-    """Return a column with TRUE and true spelt as a model fitted on booleans knows them."""
-    if column.dtype == pl.String and set(levels) <= {"False", "True"}:
-        return column.str.to_titlecase()
-    return column
 
 
 def _inert(cell: Any) -> Any:

@@ -1,8 +1,10 @@
 """Find the table in a CSV file: its delimiter, its header and its rows."""
 
 import csv
+import difflib
 import io
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -23,7 +25,7 @@ class Sheet(NamedTuple):
 def read(path: str, encoding: str, wanted: Collection[str]) -> Sheet:
     """Return the table whose header has the `wanted` names, or else the likeliest one."""
     try:
-        text = Path(path).read_text(encoding).removeprefix("\ufeff")
+        text = unicodedata.normalize("NFC", Path(path).read_text(encoding).removeprefix("\ufeff"))
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding} text. Name its encoding, as in --encoding cp1252 or utf-16."
@@ -44,6 +46,8 @@ def read(path: str, encoding: str, wanted: Collection[str]) -> Sheet:
         raise ValueError(f"{path} has no rows under a header.")
     (_, header), *body = records[_header_index([row for _, row in records[:100]], wanted) :]
     width = len(header)
+    # In a file of one column, "" is how a missing value is written.
+    body = [(line, row) for line, row in body if any(row) or width == 1]
     for (before, _), (line, row) in itertools.pairwise(records):
         if line > before + 1 and any("\n" in cell for cell in row) and text.count('"') % 2:
             raise ValueError(
@@ -65,21 +69,25 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not blank, without padding."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
+        if any(cells := [cell.strip() for cell in row]) or row == [""]:
             yield reader.line_num, cells
 
 
 def _fitness(text: str, delimiter: str, wanted: Collection[str]) -> tuple[int, int]:
     """Return how many wanted names the delimiter finds in one row, and how many rows it evens."""
     rows = [row for _, row in itertools.islice(_records(text[:100_000], delimiter), 100)]
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    found = max((len(set(wanted) & set(row)) for row in rows), default=0)
-    return found, max(widths.values(), default=0)
+    found, width = max(((len(set(wanted) & set(row)), len(row)) for row in rows), default=(0, 0))
+    widths = Counter(len(row) for row in rows if found or len(row) > 1)
+    return found, widths[width] if found else max(widths.values(), default=0)
 
 
 def _header_index(rows: list[list[str]], wanted: Collection[str]) -> int:
     """A title fills fewer cells than the header, in which only an index may go unnamed."""
     filled = [sum(map(bool, row[1:])) for row in rows]
-    named = [len(set(wanted) & set(row)) for row in rows]
     usual = Counter(filled).most_common(1)[0][0]
-    return max(range(len(rows)), key=lambda k: (named[k], filled[k] >= usual))
+
+    def likeness(k: int) -> tuple[int, bool, bool]:
+        nearly = k < 5 and any(difflib.get_close_matches(name, rows[k]) for name in wanted)
+        return len(set(wanted) & set(rows[k])), filled[k] >= usual, nearly
+
+    return max(range(len(rows)), key=likeness)

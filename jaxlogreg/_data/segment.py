@@ -26,8 +26,9 @@ def block_rows(n_columns: int) -> int:
 
 def segment_rows(n_columns: int) -> int:
     """Return the rows in a segment. Its fixed size lets one program serve any row count."""
-    least = LARGEST_BLOCK if n_columns < 8192 else 64
-    return min(least if n_columns > 500 else max(64 * block_rows(n_columns), least), 2**15)
+    if n_columns > 8192:  # Padding a few long rows to a thousand would dwarf X.
+        return 64
+    return min(max(64 * block_rows(n_columns), LARGEST_BLOCK), 2**15)
 
 
 @jax.tree_util.register_dataclass

@@ -16,38 +16,56 @@ MOST_STEPS = 500
 def distances(fit: Whitened, z: float) -> np.ndarray:
     """Return, in standard errors, where each signed root of the deviance is -z and z."""
     best = fit.at(np.zeros(fit.size)).value
-    directions = fit.to_raw / np.linalg.norm(fit.to_raw, axis=1, keepdims=True)
     return np.array(
-        [[sign * _limit(fit, sign * d, best, z) for sign in (-1, 1)] for d in directions]
+        [[sign * _limit(fit, j, sign, best, z) for sign in (-1, 1)] for j in range(fit.size)]
     )
 
 
-def _limit(fit: Whitened, direction: np.ndarray, best: float, z: float) -> float:
+def _limit(fit: Whitened, j: int, sign: int, best: float, z: float) -> float:
     """The root of the deviance is nearly linear in the distance, so Newton's rule takes 3 steps."""
+    direction = sign * fit.to_raw[j] / np.linalg.norm(fit.to_raw[j])
     others = null_space(direction[None])
     low, high, distance, position = 0.0, np.inf, z, np.zeros(others.shape[1])
-    # The first steps stay short where the profile is flat, as it is near separation.
     for _ in range(MOST_STEPS):
-        position, at = _minimum(fit, distance * direction, others, position)
+        if (found := _minimum(fit, distance * direction, others, position)) is None:
+            break
+        position, at = found
         root = np.sqrt(2 * max(at.value - best, 0))
         low, high = (distance, high) if root < z else (low, distance)
         step = (z - root) * root / (at.gradient @ direction)
-        if abs(step) < 1e-6 * distance and root > 0:  # What remains is about its square.
-            return distance + step
-        if high - low < 1e-10 * distance:
-            return distance
-        distance = (
-            min(distance + step, 2 * distance)
-            if low < distance + step < high
-            else min((low + high) / 2, 2 * distance)
-        )
+        settled = abs(step) < 1e-6 * distance and root > 0  # What remains is about its square.
+        if settled or high - low < 1e-10 * distance:
+            # Firth's objective is not convex, and another valley may reach further out.
+            starts = _other_starts(fit, j, distance * direction) @ others if fit.firth else []
+            rivals = filter(None, (_minimum(fit, distance * direction, others, s) for s in starts))
+            position, lowest = min([found, *rivals], key=lambda rival: rival[1].value)
+            if lowest.value > at.value - 1e-7:
+                return distance + step * settled
+            high = np.inf
+        else:  # Steps stay short where the profile is flat, as it is near separation.
+            inside = low < distance + step < high
+            distance = min(distance + step if inside else (low + high) / 2, 2 * distance)
     raise ConvergenceError("A profile interval could not be found. Use intervals='wald'.")
+
+
+def _other_starts(fit: Whitened, j: int, displacement: np.ndarray) -> np.ndarray:
+    """Return displacements with the other estimates at 0, unmoved, scaled along, and scattered."""
+    estimate, own = fit.estimate, np.arange(fit.size) == j
+    value = estimate[j] + fit.to_raw[j] @ displacement
+    scaled = estimate * value / (estimate[j] or 1)
+    raw = np.where(own, value, [0 * estimate, estimate, scaled]) - estimate
+    # Far from the asymptotic regime the valleys are many; near it there is only one.
+    count = 8 if len(fit.logits) < 50 * fit.size else 0
+    scattered = np.random.default_rng(0).normal(size=(count, fit.size)) * np.linalg.norm(
+        displacement
+    )
+    return np.r_[np.linalg.solve(fit.to_raw, raw.T).T, scattered]
 
 
 def _minimum(
     fit: Whitened, origin: np.ndarray, others: np.ndarray, start: np.ndarray
-) -> tuple[np.ndarray, Evaluation]:
-    """Return the best position along `others`, and the evaluation there."""
+) -> tuple[np.ndarray, Evaluation] | None:
+    """Return the best position along `others`, and the evaluation there, if one is found."""
     newton = Newton(np.float64(1e-16 ** (firth.TOLERANCE_POWER if fit.firth else 1)), np.float64(0))
     state = newton.init(start)
     while len(start) and state.status == RUNNING and state.n_iter < MOST_STEPS:
@@ -58,5 +76,5 @@ def _minimum(
         )
     # Far out the objective may be flat in some direction. Its least value is still known then.
     if len(start) and state.status not in (Status.CONVERGED, Status.SINGULAR):
-        raise ConvergenceError("A profile interval could not be found. Use intervals='wald'.")
+        return None
     return state.point, fit.at(origin + others @ state.point)

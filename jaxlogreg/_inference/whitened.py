@@ -21,6 +21,7 @@ class Whitened:
 
     Attributes:
         free: Which of the intercept and the columns were estimated.
+        estimate: Their values, for every class.
         Z: The estimated columns, nearly whitened; shape (n, p).
         to_logits: A unit displacement's coefficients on Z, shape (p, K - 1, size).
         to_raw: Its effect on each estimate, a class at a time; shape (size, size).
@@ -32,6 +33,9 @@ class Whitened:
         self.likelihood = Binary() if K == 2 else Multinomial(K)
         self.rows, self.logits, self.firth = rows, logits, model.schema.firth
         self.free = np.r_[model.schema.fit_intercept, ~np.asarray(model.is_aliased)]
+        self.estimate = np.r_[np.ravel(model.intercept), np.ravel(model.coef)][
+            self.free.repeat(np.size(model.intercept))
+        ]
         self.terms = row_terms(self.likelihood, logits, rows._replace(weight=np.ones(len(logits))))
 
         basis = Rough.of(rows, model.schema.fit_intercept, rounding(np.float64)).basis

@@ -1,7 +1,10 @@
 """Data frames: which columns are numbers, which are categories, and how they become a matrix."""
 
 import re
+import unicodedata
 from collections import Counter
+from decimal import Decimal
+from numbers import Real
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -115,7 +118,9 @@ def is_blank(value: Any) -> bool:
 def require_one_spelling(name: str, levels: list[str]) -> None:
     seen: dict[str, str] = {}
     for level in levels:
-        if (other := seen.setdefault(level.strip().casefold(), level)) != level:
+        if (
+            other := seen.setdefault(unicodedata.normalize("NFKC", level).strip().casefold(), level)
+        ) != level:
             raise ValueError(
                 f"Column {name!r} has the levels {other!r} and {level!r}, which differ only in "
                 "case "
@@ -139,9 +144,23 @@ def _texts(name: str, series: Any, kept: np.ndarray) -> np.ndarray:
             "there. Drop or impute those rows."
         )
     values = np.array(series.to_list(), object)[kept]
-    return np.array(
-        [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values], object
-    )
+    return np.array([_spelt(value) for value in values], object)
+
+
+def _spelt(value: Any) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _meaning(level: str) -> Any:
+    """Return what is left of a level when files and libraries spell it in their own ways."""
+    try:
+        return float(level)
+    except ValueError:
+        return level.title() if level.title() in ("True", "False") else level
+
+
+def _is_number(value: Any) -> bool:
+    return is_blank(value) or (isinstance(value, Real | Decimal) and not isinstance(value, bool))
 
 
 def _term(name: str, series: Any, kept: np.ndarray) -> Term:
@@ -155,7 +174,7 @@ def _term(name: str, series: Any, kept: np.ndarray) -> Term:
             f"Column {name!r} has the type {dtype}. Spread it into columns of its own."
         )
     declared = dtype == nw.Categorical or dtype == nw.Enum
-    if dtype == nw.Object and all(type(v) in (int, float) or is_blank(v) for v in series.to_list()):
+    if dtype in (nw.Object, nw.Unknown) and all(map(_is_number, series.to_list())):
         return Term(name)
     texts = _texts(name, series, kept)
     counts = Counter(texts)
@@ -175,7 +194,9 @@ def _term(name: str, series: Any, kept: np.ndarray) -> Term:
     # Polars' plain categoricals have no order of their own.
     if dtype == nw.Enum or (declared and not series.implementation.is_polars()):
         levels = [
-            str(level) for level in series.cat.get_categories().to_list() if str(level) in counts
+            _spelt(level)
+            for level in series.cat.get_categories().to_list()
+            if _spelt(level) in counts
         ]
         levels = levels if len(levels) == len(counts) else sorted(counts)
     return Term(name, tuple(levels), levels[0] if levels else None)
@@ -222,9 +243,7 @@ def _coded(term: Term, series: Any, kept: np.ndarray) -> np.ndarray:
             return series.cast(nw.Float64).to_numpy()[:, None]
         values = series.to_list()
         for row, value in enumerate(values):
-            if not (
-                is_blank(value) or type(value) in (int, float) or NUMERAL.fullmatch(str(value))
-            ):
+            if not (_is_number(value) or NUMERAL.fullmatch(str(value))):
                 raise ValueError(
                     f"Column {term.name!r} must hold numbers, but has {value!r} in row {row}. "
                     "Correct it."
@@ -232,7 +251,9 @@ def _coded(term: Term, series: Any, kept: np.ndarray) -> np.ndarray:
         return np.array([np.nan if is_blank(value) else float(value) for value in values])[:, None]
     texts, position = _texts(term.name, series, kept), {v: k for k, v in enumerate(term.levels)}
     codes = np.full(len(kept), -1)
-    codes[kept] = [position.get(text, -2) for text in texts]
+    by_meaning = {_meaning(level): k for level, k in position.items()}
+    known = {text: position.get(text, by_meaning.get(_meaning(text), -2)) for text in set(texts)}
+    codes[kept] = [known[text] for text in texts]
     if len(unseen := np.flatnonzero(codes[kept] == -2)):
         raise ValueError(
             f"Column {term.name!r} has the level {texts[unseen[0]]!r} in row "

@@ -5,6 +5,7 @@ and the later of two is the positive one. The rule looks at all of y, which may 
 each part is first reduced to a summary.
 """
 
+from decimal import Decimal
 from numbers import Real
 from typing import NamedTuple
 
@@ -136,11 +137,11 @@ def _uniform(y: np.ndarray) -> np.ndarray:
         return y
     if y.dtype.kind != "O":
         raise ValueError(f"y has dtype {y.dtype}. Pass numbers, booleans or text.")
-    kind = str if any(isinstance(label, str) for label in y) else (Real, np.bool_)
+    kind = str if any(isinstance(label, str) for label in y) else (Real, Decimal, np.bool_)
     for row, label in enumerate(y):
         if not isinstance(label, kind):
             raise ValueError(
                 f"y is {label!r} in row {row}, which is missing or unlike the other labels. "
                 "Drop or impute those rows."
             )
-    return np.array(y.tolist())
+    return np.array([float(label) if isinstance(label, Decimal) else label for label in y])

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._input import inputs
-from jaxlogreg._input.frames import Frame, Term, is_blank, is_frame
+from jaxlogreg._input.frames import Frame, Term, is_blank, is_frame, require_one_spelling
 from jaxlogreg._objective.evaluation import Rows
 
 
@@ -84,6 +84,11 @@ def arrays(
     if frame is not None:
         terms = frame.terms(kept, fit_intercept) if terms is None else terms
         X = frame.matrix(terms, kept)
+        if vectors["y"].dtype.kind in "OU":
+            texts = {label for label in vectors["y"][kept].tolist() if isinstance(label, str)}
+            require_one_spelling(
+                y if isinstance(y, str) else getattr(y, "name", None) or "y", sorted(texts)
+            )
     if not kept.all():
         stand_in = np.where(kept, np.arange(n), np.argmax(kept))
         X, vectors = X[stand_in], {k: v if v is None else v[stand_in] for k, v in vectors.items()}

@@ -11,10 +11,12 @@ import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
 
+_identity = jax.jit(lambda value: value)  # Inside jit, even its result for a constant is traced.
+
 
 def is_traced(*trees: Any) -> bool:
     """Return whether the call runs under a transform, even one that closes over its data."""
-    return has_tracer(*trees) or has_tracer(jax.device_put(np.False_))
+    return has_tracer(*trees) or has_tracer(_identity(False))
 
 
 @contextmanager

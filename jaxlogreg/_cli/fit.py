@@ -23,18 +23,7 @@ def run(options: argparse.Namespace) -> int:
     roles = {"y": options.target, "sample_weight": options.weights, "offset": options.offset}
     special = [name for name in (*roles.values(), options.cluster) if name is not None]
     penalised = bool(options.l1 or options.l2)
-    if penalised and (
-        options.cluster or options.covariance != "model" or options.intervals != "wald"
-    ):
-        raise ValueError(
-            "A penalised fit has no standard errors. Leave out --cluster, --covariance and "
-            "--intervals."
-        )
-    if options.out and Path(options.out).resolve() == Path(options.file).resolve():
-        raise ValueError("--out names the data file, which it would replace. Name another.")
-    if options.target in options.columns:
-        raise ValueError(f"{options.target!r} is the target, so it cannot be in --columns.")
-
+    _require_consistent(options, penalised)
     file = File(options.file, options.encoding, [*special, *options.columns])
     file.require([*special, *options.columns, *options.exclude, *options.categorical])
     chosen = set(options.columns or set(file.names) - set(special)) - set(options.exclude)
@@ -65,12 +54,10 @@ def run(options: argparse.Namespace) -> int:
             missing="drop" if options.drop_missing else "error",
         )
         if frame[options.target].dtype.is_numeric():  # Whole numbers read better as 1 than as 1.0.
-            model = replace(
-                model,
-                schema=replace(
-                    model.schema, classes=tuple(map(int, model.classes)), class_dtype="<i8"
-                ),
+            schema = replace(
+                model.schema, classes=tuple(map(int, model.classes)), class_dtype="<i8"
             )
+            model = replace(model, schema=schema)
         inference = {
             "cluster": cluster,
             "covariance": options.covariance,
@@ -79,10 +66,27 @@ def run(options: argparse.Namespace) -> int:
         summary = None if penalised else summarize(model, X, **data, **inference)
     if options.out:
         model.save(options.out)
-    print(
-        _as_json(model, summary) if options.json else summary or f"{model.table()}\n{WHY_NO_TESTS}"
-    )
+    if options.json:
+        print(_as_json(model, summary))
+    else:
+        print(summary or f"{model.table()}\n{WHY_NO_TESTS}")
     return 0
+
+
+def _require_consistent(options: argparse.Namespace, penalised: bool) -> None:
+    asks_for_errors = options.cluster or (options.covariance, options.intervals) != (
+        "model",
+        "wald",
+    )
+    if penalised and asks_for_errors:
+        raise ValueError(
+            "A penalised fit has no standard errors. Leave out --cluster, --covariance and "
+            "--intervals."
+        )
+    if options.out and Path(options.out).resolve() == Path(options.file).resolve():
+        raise ValueError("--out names the data file, which it would replace. Name another.")
+    if options.target in options.columns:
+        raise ValueError(f"{options.target!r} is the target, so it cannot be in --columns.")
 
 
 def _outcome(column: pl.Series) -> pl.Series:

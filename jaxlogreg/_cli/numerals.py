@@ -44,10 +44,8 @@ def parse(columns: Mapping[str, Cells], delimiter: str) -> dict[str, list[float 
         elif doubtful is not None and ("," in doubtful or delimiter == ";" or contradicted):
             raise ValueError(
                 f"Column {name!r} has {doubtful!r} in row {cells.index(doubtful)}, and nothing in "
-                "the file "
-                "shows whether that is a decimal mark or marks thousands. Save it without "
-                "thousands "
-                "marks, or with another number of decimals."
+                "the file shows whether that is a decimal mark or marks thousands. Save it "
+                "without thousands marks, or with another number of decimals."
             )
         if possible:
             spare = re.compile(rf"[^-+\w{possible[0]}]")

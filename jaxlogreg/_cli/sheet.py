@@ -57,8 +57,8 @@ def read(path: str, encoding: str, wanted: Collection[str]) -> Sheet:
         if any(row[width:]) or any(header[len(row) :]):
             raise ValueError(
                 f"{path} has {len(row)} cells on line {line}, but {width} in its header. Remove "
-                "any "
-                f"note or total, and put quotation marks around a cell that holds {delimiter!r}."
+                "any note or total, and put quotation marks around a cell that holds "
+                f"{delimiter!r}."
             )
     return Sheet(
         header, [(row + [""] * width)[:width] for _, row in body], [n for n, _ in body], delimiter

@@ -1,4 +1,4 @@
-"""A matrix that NumPy or SciPy multiplies: sparse data, or a few columns picked from dense data."""
+"""A matrix that NumPy or SciPy multiplies: sparse data, or a few columns of dense data."""
 
 import functools
 from collections.abc import Iterator

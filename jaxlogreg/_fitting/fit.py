@@ -104,13 +104,11 @@ def fit(
                     "Sparse matrices (on the CPU), streams, across_hosts, firth and missing='drop' "
                     "work only outside jit, vmap and grad. Call fit outside the transform."
                 )
-            return _fit_traced(
-                tables.arrays(X, y, sample_weight, offset, fit_intercept=fit_intercept), options
-            )
+            arrays = tables.arrays(X, y, sample_weight, offset, fit_intercept=fit_intercept)
+            return _fit_traced(arrays, options)
         with float64():
-            model, shortfall = _fit_eagerly(
-                intake.gathered(X, y, sample_weight, offset, options), options, across_hosts
-            )
+            given = intake.gathered(X, y, sample_weight, offset, options)
+            model, shortfall = _fit_eagerly(given, options, across_hosts)
     warn_of(model, shortfall)
     return model
 
@@ -133,11 +131,8 @@ def finished_model(
     solution: Solution, problem: Problem, data: intake.Data, options: Options
 ) -> Model:
     solution = solution._replace(status=Status(solution.status), n_iter=int(solution.n_iter))
-    return _model(
-        solution,
-        problem,
-        options.schema(data.columns, data.classes, data.source.place, data.n_dropped),
-    )
+    schema = options.schema(data.columns, data.classes, data.source.place, data.n_dropped)
+    return _model(solution, problem, schema)
 
 
 def _fit_eagerly(
@@ -146,12 +141,9 @@ def _fit_eagerly(
     data = intake.read(given, options, across_hosts)
     problem = options.problem(data.columns, data.classes, data.y_dtype)
     if across_hosts:
-        firth_and_intercept = problem.firth, problem.fit_intercept
-        settings = problem.l2, problem.l1, firth_and_intercept, problem.tol, problem.max_iter
-        if (
-            len(set(hosts.exchange("options", repr([np.asarray(s).tolist() for s in settings]))))
-            > 1
-        ):
+        settings = problem.l2, problem.l1, problem.firth, problem.fit_intercept, problem.tol
+        text = repr([np.asarray(setting).tolist() for setting in (*settings, problem.max_iter)])
+        if len(set(hosts.exchange("options", text))) > 1:
             raise ValueError("The processes were given different options. Pass the same to each.")
     solution, shortfall = eager.solve(problem, data.source)
     if across_hosts:  # Processors of different kinds may differ in the last bits.

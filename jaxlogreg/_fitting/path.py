@@ -130,8 +130,7 @@ def fit_path(
             except ValueError as error:
                 error.add_note(
                     f"This happened in the training rows of fold {number}. They need every class, "
-                    "so "
-                    "each must have two rows or more, and may need a penalty above 0."
+                    "so each must have two rows or more, and may need a penalty above 0."
                 )
                 raise
             held_out = rows._replace(weight=test).take(np.flatnonzero(test))
@@ -156,15 +155,10 @@ def _along(
 
 
 def _log_loss(model: Model, rows: Rows) -> float:
-    log_proba = model.predict_log_proba(
-        rows.X, offset=rows.offset if model.schema.columns.has_offset else None
-    )
-    return float(
-        np.average(
-            -(labels.shares(rows.y, np.arange(log_proba.shape[1])) * log_proba).sum(axis=1),
-            weights=rows.weight,
-        )
-    )
+    offset = rows.offset if model.schema.columns.has_offset else None
+    log_proba = model.predict_log_proba(rows.X, offset=offset)
+    shares = labels.shares(rows.y, np.arange(len(model.classes)))
+    return -np.average((shares * log_proba).sum(axis=1), weights=rows.weight)
 
 
 def _null_residuals(rows: Rows, table: tables.Arrays, options: Options) -> np.ndarray:

@@ -111,8 +111,7 @@ class Summary:
     def _footer(self) -> list[str]:
         return [
             f"n {self.n:.10g}, log-likelihood {self.log_likelihood:.2f}, deviance "
-            f"{self.deviance:.2f} "
-            f"(null {self.null_deviance:.2f})",
+            f"{self.deviance:.2f} (null {self.null_deviance:.2f})",
             f"AIC {self.aic:.2f}, BIC {self.bic:.2f}, McFadden's R2 {self.pseudo_r2:.4f}",
             *self.notes,
         ]

@@ -123,8 +123,7 @@ def require_one_spelling(name: str, levels: list[str]) -> None:
         ) != level:
             raise ValueError(
                 f"Column {name!r} has the levels {other!r} and {level!r}, which differ only in "
-                "case "
-                "or spaces. Spell them alike."
+                "case or spaces. Spell them alike."
             )
 
 

@@ -31,6 +31,7 @@ class Model:
         n_iter: Steps taken on the whole data.
         history: The objective, penalty included, at the start and after each step.
         is_aliased: For each column, whether it repeats earlier ones and was given 0.
+        is_penalised: Whether `l1` or `l2` was above 0 for any column.
     """
 
     coef: Array

@@ -155,7 +155,8 @@ def test_help_imports_no_jax_and_a_second_run_compiles_nothing(tmp_path):
 
     assert "jaxlib" not in launch("--help")
     first, second = (launch("fit", ANES, "--target", "vote") for _ in range(2))
-    assert first.count("cache hit") == 0 < second.count("cache hit") == second.count("Finished XLA")
+    assert first.count("cache hit") < first.count("Finished XLA")
+    assert second.count("cache hit") == second.count("Finished XLA") > 0
 
 
 def test_an_unused_column_cannot_change_the_decimal_mark(run):

@@ -51,6 +51,7 @@ def test_hand_derivatives_equal_autodiff(e, y, point, vector):
         np.testing.assert_allclose(hand, auto, rtol=1e-12, atol=1e-14 * 8 * 5 * 10**2)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # Its successor is new in 1.10.
 @pytest.mark.parametrize("l2", [0, 2])
 def test_coefficients_agree_with_scikit_learn_and_sum_to_zero(l2):
     X, y = classes_sample()

@@ -10,11 +10,12 @@ from jaxlogreg._arrays import QUICK_COMPILE, Array, has_tracer, namespace
 from jaxlogreg._objective.design import Design
 from jaxlogreg._objective.likelihood import Likelihood, Terms
 
-Order: TypeAlias = Literal[1, 2, "diagonal", "shared", "product", "firth"]
-"""What to evaluate. Order 1 is the value and the gradient; the others add a `curvature`:
+Order: TypeAlias = Literal[1, 2, "diagonal", "reach", "shared", "product", "firth"]
+"""What to evaluate. Order 1 is the value and the gradient; the others add to them:
 
-- 2: the Hessian.
+- 2: the Hessian, with the `reach`.
 - "diagonal": the Hessian's rows for the intercept, and its diagonal, stacked.
+- "reach": no curvature, but the `reach`.
 - "shared": one class's block of the Hessian, averaged over the classes.
 - "product": the Hessian times a vector. The point and the vector are passed stacked.
 - "firth": the second pass of `firth.penalised`. The point is stacked on a matrix.
@@ -73,12 +74,10 @@ def evaluate(
     c = terms.curvature
     if order in ("shared", "firth"):
         return Evaluation(value, gradient, Z.grams(c.reshape(len(c), -1).mean(axis=1)[None])[0])
-    reach = Z.transposed((c != 0).astype(c.dtype), 4).ravel()
     if order == "diagonal":
-        return Evaluation(
-            value, gradient, xp.stack([Z.transposed(c, k).ravel() for k in (1, 2)]), reach
-        )
-    return Evaluation(value, gradient, _hessian(Z, terms), reach)
+        return Evaluation(value, gradient, xp.stack([Z.transposed(c, k).ravel() for k in (1, 2)]))
+    reach = Z.transposed((c != 0).astype(c.dtype), 4).ravel()
+    return Evaluation(value, gradient, _hessian(Z, terms) if order == 2 else None, reach)
 
 
 def row_terms(likelihood: Likelihood, logits: Array, rows: Rows) -> Terms:

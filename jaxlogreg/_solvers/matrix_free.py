@@ -39,14 +39,24 @@ class Diagonal(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """A Hessian whose block for class k is `share[k]` times one matrix, lower lower'."""
+    """A Hessian whose block for class k is `share[k]` times one matrix, lower lower'.
+
+    Attributes:
+        span: Directions, shape (p, r), in which a better Hessian is known.
+        correction: What that adds to the inverse there, shape (r K, r K).
+    """
 
     lower: Array
     share: Array
+    span: Array
+    correction: Array
 
     def solve(self, vector: Array) -> Array:
+        vector = vector.reshape(len(self.lower), -1)
+        within = self.correction @ (self.span.T @ vector).ravel()
         return _summing_to_zero(
-            cholesky_solve(self.lower, vector.reshape(len(self.lower), -1) / self.share)
+            cholesky_solve(self.lower, vector / self.share)
+            + self.span @ within.reshape(-1, len(self.share))
         )
 
 

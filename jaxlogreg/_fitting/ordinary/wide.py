@@ -1,67 +1,86 @@
 """Ridge fits that form no Hessian, for many columns or many classes."""
 
 import numpy as np
+from scipy.linalg import orth
 
 from jaxlogreg._arrays import Array, cholesky
 from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._data.source import Source
 from jaxlogreg._fitting.ordinary.descent import Descent
 from jaxlogreg._fitting.ordinary.survey import MOST_SHARED_COLUMNS
-from jaxlogreg._objective.evaluation import Evaluation
+from jaxlogreg._objective.design import Dense
+from jaxlogreg._objective.evaluation import Evaluation, evaluate
 from jaxlogreg._solvers.lbfgs import LBFGS
 from jaxlogreg._solvers.matrix_free import Diagonal, Local, NewtonCG, Shared
 
 
 def minimise(descent: Descent, limit: int, newton: bool) -> None:
     """Run L-BFGS until the penalty proves the gap small, and Newton-CG if it cannot."""
-    if not newton:
-        # A sparse column's curvature rests on few rows, and the first steps change it greatly.
-        for steps in (6, 400) if isinstance(descent.source, Matrix) else (400,):
-            approximation, lower_bound = _preconditioners(descent)
-            descent.stage(LBFGS(descent.newton.tol, approximation, lower_bound), min(limit, steps))
-            if descent.converged or descent.steps >= limit:
-                return
-    descent.stage(
-        NewtonCG(descent.newton.tol, lambda point: _hessian_at(descent, descent.source, point)),
-        limit,
-    )
+    sparse = isinstance(descent.source, Matrix)
+    sampled = len(descent.objective.l2) <= MOST_SHARED_COLUMNS and not sparse
+    # The first steps change the curvature of a sparse column greatly, and that between classes.
+    stages = (5, 25, 400) if sampled else (6, 400) if sparse else (400,)
+    for steps in () if newton else stages:
+        diagonal = _diagonal(descent, descent.fine if sampled else descent.source, descent.point)
+        approximation = _shared(descent, diagonal) if sampled else diagonal
+        lower_bound = diagonal._replace(diagonal=_ridge(descent)[1:, None])
+        descent.stage(LBFGS(descent.newton.tol, approximation, lower_bound), min(limit, steps))
+        if descent.converged or descent.steps >= limit:
+            return
+    descent.stage(NewtonCG(descent.newton.tol, lambda point: _local(descent, point)), limit)
 
 
-def _preconditioners(descent: Descent) -> tuple[Diagonal | Shared, Diagonal]:
-    """Return an approximation of the Hessian, and a matrix that it is sure to exceed."""
+def _diagonal(descent: Descent, source: Source, point: Array) -> Diagonal:
     objective = descent.objective
-    ridge = _ridge(descent)
-    sampled = len(ridge) <= MOST_SHARED_COLUMNS and not isinstance(descent.source, Matrix)
-    source = descent.fine if sampled else descent.source
-    diagonal = _hessian_at(descent, source, descent.point).approximation
-    lower_bound = diagonal._replace(diagonal=ridge[1:, None])
-    if not sampled:
-        return diagonal, lower_bound
-    shared, free = (
-        descent.fine.total(objective, descent.point, "shared").curvature,
-        objective.basis.free,
-    )
-    shared = np.where(
-        free & free[:, None], shared + np.diag(ridge + 1e-10 * np.diag(shared)), np.eye(len(free))
-    )
-    return Shared(cholesky(shared), diagonal.intercept / diagonal.intercept.mean()), lower_bound
-
-
-def _hessian_at(descent: Descent, source: Source, point: Array) -> Local:
-    objective = descent.objective
-    *_, curvature, reach = source.total(objective, point, "diagonal")
+    curvature = source.total(objective, point, "diagonal").curvature
     # The intercept's column is 1 here, so the first row of sums is its row of the Hessian.
     sums, squares = curvature.reshape(2, len(objective.l2), -1)
     intercept = sums[0] + 1e-300
     mean = sums[1:] / intercept * objective.basis.free[0]
     spread = np.maximum(squares[1:] - mean * sums[1:], 1e-12 * squares[1:])
+    return Diagonal(intercept, mean, spread + _ridge(descent)[1:, None])
+
+
+def _shared(descent: Descent, diagonal: Diagonal) -> Shared:
+    """Return the sample's Hessian as one Gram matrix for all classes, except along the logits.
+
+    A row's curvature depends on its logits alone. So the Hessian departs from that form mostly in
+    the span of the K vectors of coefficients, which is small enough to treat exactly.
+    """
+    objective, ridge = descent.objective, _ridge(descent)
+    free, share = objective.basis.free, diagonal.intercept / diagonal.intercept.mean()
+    (p, K), point = (len(free), len(share)), descent.point.reshape(len(free), -1)
+    gram = descent.fine.total(objective, descent.point, "shared").curvature
+    gram = np.where(free & free[:, None], gram + np.diag(ridge + 1e-10 * np.diag(gram)), np.eye(p))
+    if not (point[1:].any() and 1 < K**3 < 100 * p):  # Any more classes would cost many passes.
+        return Shared(cholesky(gram), share, np.zeros((p, 0)), np.zeros((0, 0)))
+    span = orth(np.c_[np.eye(p, 1), point] * free[:, None], 1e-9)
+    exact = _hessian_within(descent, span) + np.kron(span.T * ridge @ span, np.eye(K))
+    assumed = np.kron(np.linalg.inv(span.T @ gram @ span), np.diag(1 / share))
+    return Shared(cholesky(gram), share, span, np.linalg.pinv(exact, hermitian=True) - assumed)
+
+
+def _hessian_within(descent: Descent, span: Array) -> Array:
+    """Return the sample's Hessian in orthonormal directions, among which the point lies."""
+    (likelihood, basis, *_), (K,) = descent.objective, descent.objective.likelihood.shape
+    columns = np.concatenate([basis.design(rows.X) @ span for rows in descent.fine.chunks()])
+    point = np.r_[np.zeros((1, K)), span.T @ descent.point.reshape(-1, K)]
+    hessian = evaluate(likelihood, Dense(np.float64(0), columns), descent.fine.rows, point, 2)
+    # The same number added to all classes has no curvature. Give it some, to invert the rest.
+    level = np.trace(hessian.curvature) / len(hessian.curvature) / K
+    return hessian.curvature[K:, K:] + level * np.kron(np.eye(span.shape[1]), np.ones((K, K)))
+
+
+def _local(descent: Descent, point: Array) -> Local:
+    objective, source = descent.objective, descent.source
 
     def times(vector: Array) -> Array:
         product = source.total(objective, np.stack([point, vector]), "product").curvature
         # The penalty is quadratic, so its gradient at the vector is its Hessian times the vector.
         return objective.complete(vector, Evaluation(0.0, product)).gradient
 
-    return Local(times, Diagonal(intercept, mean, spread + _ridge(descent)[1:, None]), reach**0.25)
+    reach = source.total(objective, point, "reach").reach
+    return Local(times, _diagonal(descent, source, point), reach**0.25)
 
 
 def _ridge(descent: Descent) -> Array:

@@ -7,6 +7,7 @@ objective gap of 1e-8. Each library is measured in a process of its own.
 """
 
 import argparse
+import copy
 import math
 import pickle
 import tempfile
@@ -58,7 +59,8 @@ def objective(X: Any, y: np.ndarray, intercept: Any, coef: Any) -> float:
 
 def load(path: Path) -> tuple[Any, np.ndarray]:
     with path.open("rb") as file:
-        return pickle.load(file)
+        # Copies get the large pages that NumPy asks for. Unpickled buffers would slow everyone.
+        return copy.deepcopy(pickle.load(file))
 
 
 def fastest_setting(

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from jaxlogreg._arrays import Array
 from jaxlogreg._data import segment
 from jaxlogreg._data.segment import Segment
 from jaxlogreg._data.source import Resident
-from jaxlogreg._data.threads import ahead, cores, on_cpu
+from jaxlogreg._data.threads import ahead, in_threads, shares
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
 from jaxlogreg._objective.objective import Objective
@@ -49,12 +48,14 @@ class Host(Resident):
     def picked(self, basis: Basis, index: np.ndarray) -> Array:
         """Return a copy of some columns, in the coordinates of a basis that mixes none."""
         few = Basis(basis.centre[index], basis.scale[np.r_[0, 1 + index]], basis.free)
-        return np.concatenate(
-            [
-                few.columns(part[:, index])
-                for part in np.array_split(self.rows.X, self.n_rows // 128 + 1)
-            ]
-        )
+        X, result = self.rows.X, np.empty((self.n_rows, len(index)))
+
+        def fill(firsts: range) -> None:
+            for first in firsts:
+                result[first : first + 128] = few.columns(X[first : first + 128].take(index, 1))
+
+        in_threads(fill, shares(range(0, self.n_rows, 128)))
+        return result
 
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))
@@ -68,16 +69,7 @@ class Host(Resident):
         """Combine the segments' results in row order, whatever the timing of the threads."""
 
         def work(firsts: range) -> Any:
-            with on_cpu():
-                return functools.reduce(combine, ahead(function(self._segment(i)) for i in firsts))
+            return functools.reduce(combine, ahead(function(self._segment(i)) for i in firsts))
 
         # XLA runs a loop over small blocks on one core, so the threads are ours.
-        count = len(self._firsts)
-        threads = min(cores(), count)
-        if threads == 1:
-            return work(self._firsts)
-        shares = [
-            self._firsts[k * count // threads : (k + 1) * count // threads] for k in range(threads)
-        ]
-        with ThreadPoolExecutor(threads) as pool:
-            return functools.reduce(combine, pool.map(work, shares))
+        return functools.reduce(combine, in_threads(work, shares(self._firsts)))

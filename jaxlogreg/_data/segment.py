@@ -130,8 +130,8 @@ def packed(batches: Iterable[Rows], n_columns: int, dtype: Any) -> Iterator[Segm
             for target, values in zip(current.rows(), part, strict=True):
                 target[count : count + len(values)] = values
             count += len(part.y)
-    for target in current.rows():
-        target[count : count + LARGEST_BLOCK] = 0
+    for target in current.rows():  # The last block is read whole.
+        target[count : count + -count % LARGEST_BLOCK] = 0
     yield replace(current, count=np.int64(count))
 
 

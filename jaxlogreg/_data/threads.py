@@ -5,7 +5,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +27,26 @@ def on_cpu() -> Iterator[None]:
     """Compute in float64 on the CPU, whatever the default device. It holds for one thread."""
     with float64(), jax.default_device(_cpu()):
         yield
+
+
+def shares(items: range) -> list[range]:
+    """Return `items` cut into consecutive runs, one for each core."""
+    count, runs = len(items), min(cores(), len(items))
+    return [items[k * count // runs : (k + 1) * count // runs] for k in range(runs)]
+
+
+def in_threads(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any]:
+    """Return the function of each part, each worked out `on_cpu` in a thread of its own."""
+
+    def work(part: Any) -> Any:
+        with on_cpu(), np.errstate(all="ignore"):
+            return function(part)
+
+    if len(parts) == 1:
+        return [work(parts[0])]
+    with ThreadPoolExecutor(len(parts) - 1) as pool:
+        others = pool.map(work, parts[1:])
+        return [work(parts[0]), *others]
 
 
 class _QuietBlas:

@@ -51,13 +51,19 @@ _slice = jax.jit(compiled_loop, compiler_options=QUICK_COMPILE)
 
 
 def python_loop(
-    solver: Solver, objective: Objective, source: Any, start: Array, limit: int, report: Report
+    solver: Solver,
+    objective: Objective,
+    source: Any,
+    start: Array,
+    limit: int,
+    report: Report,
+    known: Evaluation | None = None,
 ) -> Run:
-    """Run until step `limit`. The passes over the rows are compiled, and nothing else."""
+    """Run until step `limit`, compiling only the passes. The total at `start` may be `known`."""
     state = solver.init(start)
     history: list[float] = []
     while _goes_on(state, limit):
-        total = source.total(objective, state.trial, solver.order)
+        total, known = known or source.total(objective, state.trial, solver.order), None
         state = advance(solver, objective, state, total)
         if state.n_iter == len(history):
             history.append(state.value)

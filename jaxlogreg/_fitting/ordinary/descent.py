@@ -7,6 +7,7 @@ import numpy as np
 from jaxlogreg._data.host import Host
 from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._data.source import Source
+from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers.curvature import factorize
 from jaxlogreg._solvers.drivers import Report, Run, python_loop, sliced_loop
@@ -86,15 +87,22 @@ class Descent:
             return factorize(at.curvature, at.reach, abs(at.value) + floor)
         return Quadratic(at, floor, objective.spread(objective.unpenalised))
 
-    def stage(self, solver: Solver, limit: int) -> None:
-        self.record(self.loop(solver, self.source, self.point, limit - self.steps))
+    def stage(self, solver: Solver, limit: int, known: Evaluation | None = None) -> None:
+        self.record(self.loop(solver, self.source, self.point, limit - self.steps, known))
 
     def record(self, run: Run) -> None:
         self.point, self.history[-1:] = run.state.point, run.history
         self.run = Run(run.state._replace(n_iter=self.steps), np.array(self.history))
 
-    def loop(self, solver: Solver, source: Source, start: np.ndarray, limit: int) -> Run:
+    def loop(
+        self,
+        solver: Solver,
+        source: Source,
+        start: np.ndarray,
+        limit: int,
+        known: Evaluation | None = None,
+    ) -> Run:
         small = isinstance(source, Host) and self.fine is self.source and len(start) <= 200
         if small and isinstance(solver, Newton | LBFGS) and (segment := source.traceable()):  # type: ignore[attr-defined]
             return sliced_loop(solver, self.objective, segment, start, limit, self.report)
-        return python_loop(solver, self.objective, source, start, limit, self.report)
+        return python_loop(solver, self.objective, source, start, limit, self.report, known)

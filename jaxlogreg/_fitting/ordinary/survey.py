@@ -101,7 +101,7 @@ def _free_if_sparse(problem: Problem, source: Matrix) -> np.ndarray:
     if len(bare):
         require_small(len(bare))
         share = source.rows.weight / source.rows.weight.sum()
-        gram = Sparse(source.rows.X[:, bare]).grams(share[None])[0]
+        gram = Sparse.of(source.rows.X[:, bare]).grams(share[None])[0]
         length = np.sqrt(np.diag(gram)) + 1e-300
         values, vectors = np.linalg.eigh(gram / length / length[:, None])
         root = np.sqrt(np.where(values > 1e-14 * values[-1], values, 0))[:, None] * vectors.T

@@ -5,7 +5,6 @@ from scipy.linalg import orth
 
 from jaxlogreg._arrays import Array, cholesky
 from jaxlogreg._data.matrix import Matrix
-from jaxlogreg._data.source import Source
 from jaxlogreg._fitting.ordinary.descent import Descent
 from jaxlogreg._fitting.ordinary.survey import MOST_SHARED_COLUMNS
 from jaxlogreg._objective.design import Dense
@@ -18,21 +17,26 @@ def minimise(descent: Descent, limit: int, newton: bool) -> None:
     """Run L-BFGS until the penalty proves the gap small, and Newton-CG if it cannot."""
     sparse = isinstance(descent.source, Matrix)
     sampled = len(descent.objective.l2) <= MOST_SHARED_COLUMNS and not sparse
-    # The first steps change the curvature of a sparse column greatly, and that between classes.
-    stages = (5, 25, 400) if sampled else (6, 400) if sparse else (400,)
+    # Curvature is taken afresh after each stage. The first steps change a sparse column's greatly.
+    stages = (5, 20, 60, 150, 400) if sampled else (6, 400) if sparse else (400,)
     for steps in () if newton else stages:
-        diagonal = _diagonal(descent, descent.fine if sampled else descent.source, descent.point)
-        approximation = _shared(descent, diagonal) if sampled else diagonal
+        source = descent.fine if sampled else descent.source
+        total = source.total(descent.objective, descent.point, "diagonal")
+        diagonal = _diagonal(descent, total.curvature)
         lower_bound = diagonal._replace(diagonal=_ridge(descent)[1:, None])
-        descent.stage(LBFGS(descent.newton.tol, approximation, lower_bound), min(limit, steps))
+        solver = LBFGS(
+            descent.newton.tol, _shared(descent, diagonal) if sampled else diagonal, lower_bound
+        )
+        descent.stage(
+            solver, min(limit, steps), None if sampled else total._replace(curvature=None)
+        )
         if descent.converged or descent.steps >= limit:
             return
     descent.stage(NewtonCG(descent.newton.tol, lambda point: _local(descent, point)), limit)
 
 
-def _diagonal(descent: Descent, source: Source, point: Array) -> Diagonal:
+def _diagonal(descent: Descent, curvature: Array) -> Diagonal:
     objective = descent.objective
-    curvature = source.total(objective, point, "diagonal").curvature
     # The intercept's column is 1 here, so the first row of sums is its row of the Hessian.
     sums, squares = curvature.reshape(2, len(objective.l2), -1)
     intercept = sums[0] + 1e-300
@@ -79,8 +83,8 @@ def _local(descent: Descent, point: Array) -> Local:
         # The penalty is quadratic, so its gradient at the vector is its Hessian times the vector.
         return objective.complete(vector, Evaluation(0.0, product)).gradient
 
-    reach = source.total(objective, point, "reach").reach
-    return Local(times, _diagonal(descent, source, point), reach**0.25)
+    diagonal = _diagonal(descent, source.total(objective, point, "diagonal").curvature)
+    return Local(times, diagonal, source.total(objective, point, "reach").reach ** 0.25)
 
 
 def _ridge(descent: Descent) -> Array:

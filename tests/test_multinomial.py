@@ -67,6 +67,17 @@ def test_coefficients_agree_with_scikit_learn_and_sum_to_zero(l2):
     assert "'c'" in repr(model)
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_many_coefficients_reach_the_optimum_in_few_steps(fit_intercept):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(8000, 80))
+    y = np.argmax(X @ random.normal(size=(80, 8)) / 4 + random.gumbel(size=(8000, 8)), axis=1)
+    model = jlr.fit(X, y, l2=1, fit_intercept=fit_intercept)
+    gradient = X.T @ (model.predict_proba(X) - np.eye(8)[y]) + model.coef
+    np.testing.assert_allclose(gradient, 0, atol=1e-4)  # It starts in the hundreds.
+    assert model.n_iter < 25  # One Gram matrix for all classes, uncorrected, needs about 40.
+
+
 def test_raw_polynomials_give_the_probabilities_of_centred_ones():
     X, y = classes_sample()
     t = np.round(8 * X[:, :1])

@@ -9,7 +9,7 @@ from support import sample
 from jaxlogreg import core
 from jaxlogreg._data.host import Host
 from jaxlogreg._data.sample import Sample
-from jaxlogreg._data.segment import segment_rows
+from jaxlogreg._data.segment import capacity
 from jaxlogreg._data.table import Table
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.evaluation import Rows
@@ -47,9 +47,11 @@ def test_every_source_equals_core(basis, e):
 
 
 @pytest.mark.parametrize("layout", ["C", "F", "strided", "float32", "float32 F", "int"])
-@pytest.mark.parametrize(("extra_rows", "misalignment"), [(0, 0), (0, 1), (1, 7), (777, 3)])
+@pytest.mark.parametrize(
+    ("extra_rows", "misalignment"), [(0, 0), (65, 1), (1024, 7), (1040, 7), (70_777, 3)]
+)
 def test_every_memory_layout_equals_core(layout, extra_rows, misalignment):
-    n = 2 * segment_rows(3) + extra_rows
+    n = capacity(3) + extra_rows
     values, y = sample(n)
     dtype = "float32" if "float32" in layout else "int64" if layout == "int" else "float64"
     memory = np.full(6 * n + 32, 0 if layout == "int" else np.nan, dtype)
@@ -63,6 +65,18 @@ def test_every_memory_layout_equals_core(layout, extra_rows, misalignment):
     np.testing.assert_allclose(
         Host(rows).distances(BASIS.centre, BASIS.scale[1:]), want, rtol=1e-14
     )
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("n", "d"), [(70_000, 0), (3_100, 2_000), (263, 8_200)])
+def test_no_columns_and_long_rows_equal_core(n, d, order):
+    X = np.asarray(np.random.default_rng(0).normal(size=(n, d)), order=order)
+    y, point = np.arange(n) % 2.0, np.cos(np.arange(d + 1)) / 50
+    basis = Basis(np.zeros(d), np.ones(d + 1), np.ones(d + 1, bool))
+    source = Host(Rows(X, y, np.ones(n), np.zeros(n)))
+    total = source.total(Objective(Binary(), basis, np.zeros(d + 1)), point, 1)
+    want = core.gradient(point, np.c_[np.ones(n), X], y)
+    np.testing.assert_allclose(total.gradient, want, rtol=1e-13, atol=1e-13 * n)
 
 
 @jax.jit

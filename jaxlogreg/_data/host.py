@@ -37,8 +37,10 @@ class Host(Resident):
         return self._fold(lambda part: segment.total(part, objective, point, order), add)
 
     def distances(self, centre: Array, scale: Array) -> np.ndarray:
-        parts = self._fold(lambda part: [segment.distances(part, centre, scale)], operator.add)
-        return np.concatenate(parts)[: self.n_rows]
+        parts = self._fold(
+            lambda part: [(segment.distances(part, centre, scale), part.count)], operator.add
+        )
+        return np.concatenate([distances[:count] for distances, count in parts])
 
     def drift(self, objective: Objective, step: Array) -> float:
         """Return the most that `step` moves a logit."""
@@ -60,16 +62,17 @@ class Host(Resident):
     def _chunk(self, first: int) -> Rows:
         return self.rows.take(slice(first, first + self._size))
 
-    def _segment(self, first: int) -> Segment:
+    def _segment(self, index: int) -> Segment:
         if self._segments is None:
-            return segment.copied(self._chunk(first))
-        return self._segments[first // self._size]
+            return segment.copied(self._chunk(self._firsts[index]))
+        return self._segments[index]
 
     def _fold(self, function: Callable[[Segment], Any], combine: Callable[[Any, Any], Any]) -> Any:
         """Combine the segments' results in row order, whatever the timing of the threads."""
 
-        def work(firsts: range) -> Any:
-            return functools.reduce(combine, ahead(function(self._segment(i)) for i in firsts))
+        def work(indices: range) -> Any:
+            return functools.reduce(combine, ahead(function(self._segment(i)) for i in indices))
 
         # XLA runs a loop over small blocks on one core, so the threads are ours.
-        return functools.reduce(combine, in_threads(work, shares(self._firsts)))
+        indices = range(len(self._segments or self._firsts))
+        return functools.reduce(combine, in_threads(work, shares(indices)))

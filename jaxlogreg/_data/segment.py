@@ -1,6 +1,7 @@
 """A run of host rows that JAX reads in place, one cache-sized block at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import QUICK_COMPILE, Array
+from jaxlogreg._data.threads import cores
 from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add
 from jaxlogreg._objective.objective import Objective
 
@@ -25,21 +27,29 @@ def block_rows(n_columns: int) -> int:
 
 
 def segment_rows(n_columns: int) -> int:
-    """Return the rows in a segment. Its fixed size lets one program serve any row count."""
+    """Return how many rows are copied at a time."""
     if n_columns > 8192:  # Padding a few long rows to a thousand would dwarf X.
         return 64
     return min(max(64 * block_rows(n_columns), LARGEST_BLOCK), 2**15)
 
 
+def capacity(n_columns: int) -> int:
+    """Return the rows that a segment has room for. One program so serves any row count.
+
+    Each call costs a third of a millisecond, so rows that need no copy go in longer runs.
+    """
+    return 2 * segment_rows(n_columns)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Segment:
-    """Up to `segment_rows` rows, of which the first `count` matter.
+    """Room for `capacity` rows, of which the first `count` matter.
 
     Attributes:
         memory: Holds the rows. Entry (i, j) is memory[start + i * d + j] if it is flat, and
             otherwise memory[j, start + i].
-        vectors: The outcomes, weights and offsets, each of length `segment_rows`.
+        vectors: The outcomes, weights and offsets, each of length `capacity`.
     """
 
     memory: Array
@@ -66,7 +76,9 @@ class Segment:
         size = block_rows(
             min(self.n_columns, 50) if order in (2, "shared", "firth") else self.n_columns
         )
-        size = min(max(size, 256) if objective.likelihood.shape else size, len(self.vectors[0]))
+        size = min(
+            max(size, 256) if objective.likelihood.shape else size, segment_rows(self.n_columns)
+        )
         return sum_of_blocks(
             lambda first: self.block(first, size), self.count, size, objective, point, order
         )
@@ -75,10 +87,12 @@ class Segment:
         """Return each row's squared distance from `centre`, in units of 1 / `scale`."""
         size = block_rows(self.n_columns)
 
-        def part(first: Array) -> Array:
-            return ((self.block(first, size).X - centre) * scale) ** 2 @ jnp.ones_like(scale)
+        def fill(index: Array, result: Array) -> Array:
+            squares = ((self.block(index * size, size).X - centre) * scale) ** 2
+            return result.at[index].set(squares @ jnp.ones_like(scale))
 
-        return lax.map(part, jnp.arange(0, len(self.vectors[0]), size)).ravel()
+        empty = jnp.zeros((capacity(self.n_columns) // size, size))
+        return lax.fori_loop(0, (self.count + size - 1) // size, fill, empty).ravel()
 
 
 total = jax.jit(Segment.total, static_argnames="order", compiler_options=QUICK_COMPILE)
@@ -107,18 +121,13 @@ def sum_of_blocks(
 
 
 def packed(batches: Iterable[Rows], n_columns: int, dtype: Any) -> Iterator[Segment]:
-    """Yield segments that hold copies of the batches' rows. All but the last are full."""
+    """Yield segments that hold copies of the batches' rows, `segment_rows` at a time."""
     size, dtype = segment_rows(n_columns), np.float32 if dtype == np.float32 else np.float64
 
     def blank() -> Segment:
-        vectors = tuple(_aligned(3 * size, np.float64).reshape(3, size))
-        return Segment(
-            _aligned(_window(n_columns, dtype), dtype),
-            np.int64(0),
-            np.int64(size),
-            vectors,
-            n_columns,
-        )
+        vectors = tuple(_aligned(3 * capacity(n_columns), np.float64).reshape(3, -1))
+        memory = _aligned(_window(n_columns, dtype), dtype)
+        return Segment(memory, np.int64(0), np.int64(size), vectors, n_columns)
 
     current, count = blank(), 0
     for rows in batches:
@@ -141,42 +150,43 @@ def copied(rows: Rows) -> Segment:
 
 def split(rows: Rows) -> list[Segment] | None:
     """Return segments that share the memory of X, or None if its layout or type forbids that."""
-    X = rows.X
-    (n, d), size = X.shape, segment_rows(X.shape[1])
+    X, (n, d) = rows.X, rows.X.shape
+    if n <= capacity(d) + ALIGNMENT:
+        return list(packed([rows], d, X.dtype))
     contiguous = X.flags.c_contiguous or X.flags.f_contiguous
-    if n <= size:
-        return [copied(rows)]
-    if not (contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)):
+    if not (d and contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)):
         return None
     flat, lead = _from_boundary(X.ravel(order="K"))
     transposed = None if X.flags.c_contiguous else jax.device_put(flat[: n * d].reshape(d, n))
-    segments, window = [], _window(d, X.dtype)
-    for first in range(0, n, size):
-        part = rows.take(slice(first, first + size))
-        if transposed is not None and lead + first + size <= n:
+    line, window = ALIGNMENT // X.itemsize, _window(d, X.dtype)
+
+    def shared(first: int, last: int) -> Segment:
+        skipped = min(first * d, len(flat) - window) // line * line
+        memory, start = flat[skipped:][:window], lead + first * d - skipped
+        if transposed is not None:
             memory, start = transposed, lead + first
-        elif transposed is None and first * d + window <= len(flat):
-            memory, start = flat[first * d :][:window], lead
-        else:
-            segments.append(copied(part))
-            continue
-        segments.append(Segment(memory, np.int64(start), np.int64(size), _vectors(part), d))
-    return segments
+        vectors = tuple(_padded(vector[first:last], capacity(d)) for vector in rows[1:])
+        return Segment(memory, np.int64(start), np.int64(last - first), vectors, d)
+
+    # Whole blocks are dealt out evenly among the cores. The last few rows are copied.
+    unit = min(LARGEST_BLOCK, segment_rows(d))
+    units = (n - line) // unit
+    count = min(-(-units * unit // (capacity(d) * cores())) * cores(), units)
+    edges = [k * units // count * unit for k in range(count + 1)]
+    rest = packed([rows.take(slice(edges[-1], None))], d, X.dtype)
+    return [*itertools.starmap(shared, itertools.pairwise(edges)), *rest]
 
 
 def _window(n_columns: int, dtype: Any) -> int:
-    return segment_rows(n_columns) * n_columns + ALIGNMENT // np.dtype(dtype).itemsize
+    return capacity(n_columns) * n_columns + ALIGNMENT // np.dtype(dtype).itemsize
 
 
-def _vectors(rows: Rows) -> tuple[np.ndarray, ...]:
-    def aligned(values: np.ndarray) -> np.ndarray:
-        if values.strides == (0,):
-            return _constant(values[0], len(values))
-        vector = _aligned(len(values), np.float64)
-        vector[:] = values
-        return vector
-
-    return tuple(map(aligned, rows[1:]))
+def _padded(values: np.ndarray, size: int) -> np.ndarray:
+    if values.strides == (0,):
+        return _constant(values[0], size)
+    vector = _aligned(size, np.float64)
+    vector[: len(values)] = values
+    return vector
 
 
 @functools.lru_cache(maxsize=8)

@@ -18,7 +18,7 @@ def minimise(descent: Descent, limit: int, newton: bool) -> None:
     sparse = isinstance(descent.source, Matrix)
     sampled = len(descent.objective.l2) <= MOST_SHARED_COLUMNS and not sparse
     # Curvature is taken afresh after each stage. The first steps change a sparse column's greatly.
-    stages = (5, 20, 60, 150, 400) if sampled else (6, 400) if sparse else (400,)
+    stages = (5, 20, 60, 150, 400) if sampled else (10, 400) if sparse else (400,)
     for steps in () if newton else stages:
         source = descent.fine if sampled else descent.source
         total = source.total(descent.objective, descent.point, "diagonal")

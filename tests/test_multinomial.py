@@ -13,6 +13,7 @@ import jaxlogreg as jlr
 from jaxlogreg._objective.design import Dense
 from jaxlogreg._objective.evaluation import Rows, evaluate
 from jaxlogreg._objective.multinomial import Multinomial
+from jaxlogreg._solvers.matrix_free import Diagonal
 from jaxlogreg.testing import examples, reals
 
 
@@ -76,6 +77,26 @@ def test_many_coefficients_reach_the_optimum_in_few_steps(fit_intercept):
     gradient = X.T @ (model.predict_proba(X) - np.eye(8)[y]) + model.coef
     np.testing.assert_allclose(gradient, 0, atol=1e-4)  # It starts in the hundreds.
     assert model.n_iter < 25  # One Gram matrix for all classes, uncorrected, needs about 40.
+
+
+@pytest.mark.parametrize("init", [None, 1e3])
+def test_classes_of_very_unequal_weight_reach_the_optimum(init):
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        X, y = random.normal(size=(100, 24)), np.arange(100) % 20
+        weight = 10 ** random.uniform(-4, 4, 100)
+        start = init and init * random.normal(size=(24, 20))
+        model = jlr.fit(X, y, l2=10, sample_weight=weight, init=start)
+        residual = weight[:, None] * (model.predict_proba(X) - np.eye(20)[y])
+        np.testing.assert_allclose(X.T @ residual + 10 * model.coef, 0, atol=1e-4)
+        np.testing.assert_allclose(residual.sum(axis=0), 0, atol=1e-4)
+
+
+def test_a_common_part_in_the_gradient_cannot_hide_the_gap():
+    bound = Diagonal(np.array([1e-12, 1, 1]), np.zeros((1, 3)), np.ones((1, 3)))
+    gradient = np.array([0.0, 0, 0, 1, -1, 0])
+    assert bound.gap(gradient) == bound.gap(gradient + 0.5) == 1
+    np.testing.assert_array_equal(bound.solve(gradient + 0.5), gradient)
 
 
 def test_raw_polynomials_give_the_probabilities_of_centred_ones():

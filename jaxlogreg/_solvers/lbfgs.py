@@ -25,7 +25,7 @@ class LBFGS(NamedTuple):
     Attributes:
         preconditioner: Without `lower_bound`, a `Curvature`, with which Newton's test must pass.
             The caller must check that it is still close to the Hessian.
-        lower_bound: A matrix that the Hessian is sure to exceed. It bounds the gap from above.
+        lower_bound: A `Diagonal` that the Hessian is sure to exceed. It bounds the gap from above.
     """
 
     tol: Array
@@ -63,8 +63,8 @@ class LBFGS(NamedTuple):
         xp, gradient, goal = namespace(gap), evaluation.gradient, self.tol * abs(evaluation.value)
         if self.lower_bound is not None:
             # The bound is usually thousands of times too large. Past 1e-12 the estimate takes over.
-            most = xp.sum(gradient * self.lower_bound.solve(gradient)) / 2
-            proven = (most <= xp.maximum(goal, 1e-12 * abs(evaluation.value))) & (gap <= goal)
+            most = self.lower_bound.gap(gradient)
+            proven = (most <= xp.maximum(goal, 1e-12 * abs(evaluation.value))) & (abs(gap) <= goal)
             # A very weak penalty proves nothing before rounding error sets in.
             return select(
                 proven, Status.CONVERGED, select(gap <= 1e-6 * goal, Status.STALLED, RUNNING)

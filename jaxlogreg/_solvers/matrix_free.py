@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from jaxlogreg._arrays import Array, cholesky_solve
+from jaxlogreg._arrays import Array
 from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._solvers import line_search
 from jaxlogreg._solvers.newton import SAFE_MOVEMENT
@@ -32,36 +32,42 @@ class Diagonal(NamedTuple):
     diagonal: Array
 
     def solve(self, vector: Array) -> Array:
-        vector = vector.reshape(-1, len(self.intercept))
+        vector = _level(vector.reshape(-1, len(self.intercept)))
         rest = (vector[1:] - self.mean * vector[0]) / self.diagonal
         first = vector[0] / self.intercept - (self.mean * rest).sum(axis=0)
-        return _summing_to_zero(np.concatenate([first[None], rest]))
+        return _level(np.concatenate([first[None], rest])).ravel()
+
+    def gap(self, gradient: Array) -> Array:
+        """Return g' H^-1 g / 2, as a sum of squares that no rounding error can cancel."""
+        first, rest = np.split(_level(gradient.reshape(-1, len(self.intercept))), [1])
+        centred = rest - self.mean * first
+        return (np.sum(first**2 / self.intercept) + np.sum(centred**2 / self.diagonal)) / 2
 
 
 class Shared(NamedTuple):
-    """A Hessian whose block for class k is `share[k]` times one matrix, lower lower'.
+    """A Hessian whose blocks for the classes are all diagonal along the same axes.
 
     Attributes:
+        axes: Shape (p, p). The inverse of block k is axes diag(1 / curvatures[:, k]) axes'.
         span: Directions, shape (p, r), in which a better Hessian is known.
         correction: What that adds to the inverse there, shape (r K, r K).
     """
 
-    lower: Array
-    share: Array
+    axes: Array
+    curvatures: Array
     span: Array
     correction: Array
 
     def solve(self, vector: Array) -> Array:
-        vector = vector.reshape(len(self.lower), -1)
+        vector = _level(vector.reshape(self.curvatures.shape))
+        blocks = self.axes @ (self.axes.T @ vector / self.curvatures)
         within = self.correction @ (self.span.T @ vector).ravel()
-        return _summing_to_zero(
-            cholesky_solve(self.lower, vector / self.share)
-            + self.span @ within.reshape(-1, len(self.share))
-        )
+        return _level(blocks + self.span @ within.reshape(-1, vector.shape[1])).ravel()
 
 
-def _summing_to_zero(step: Array) -> Array:
-    return (step - step.mean(axis=1, keepdims=True) if step.shape[1] > 1 else step).ravel()
+def _level(matrix: Array) -> Array:
+    """Return `matrix` less what its classes have in common, which changes no probability."""
+    return matrix - matrix.mean(axis=1, keepdims=True) if matrix.shape[1] > 1 else matrix
 
 
 class Local(NamedTuple):
@@ -94,14 +100,14 @@ class NewtonCG(NamedTuple):
             evaluation.gradient,
             abs(evaluation.value),
         )
-        near = gradient @ hessian.approximation.solve(gradient) <= 1e6 * max(self.tol, 1e-16) * size
+        near = hessian.approximation.gap(gradient) <= 1e6 * max(self.tol, 1e-16) * size
         H, M = (
             LinearOperator((len(gradient),) * 2, function, dtype=gradient.dtype)
             for function in (hessian.times, hessian.approximation.solve)
         )
         step, unfinished = cg(H, -gradient, rtol=1e-5 if near else 0.03, maxiter=MOST_PRODUCTS, M=M)
         # A step solved to 1e-5 gains far more than the factor allowed for here.
-        close = near and -gradient @ step / 2 <= 1e4 * max(self.tol, 1e-24) * size
+        close = near and abs(gradient @ step) / 2 <= 1e4 * max(self.tol, 1e-24) * size
         close = close and hessian.bounds @ np.abs(step) < SAFE_MOVEMENT
         status = Status.STALLED if unfinished else Status.CONVERGED if close else RUNNING
         return line_search.propose(state, evaluation, step, status, None)

@@ -40,6 +40,8 @@ class Search(Descent):
         )
         self.given, self.source = source, WithFirth(source) if problem.firth else source
         self._cold, self._working_set = problem.init is None, WorkingSet(self)
+        if not self._cold and self.route != "hessian" and problem.max_iter is None:
+            self._drop_wild_start()
 
     @property
     def most_steps(self) -> int:
@@ -92,6 +94,16 @@ class Search(Descent):
         if np.array_equal(new.free, old.free) and not new.cancels():
             self.objective = self.problem.objective(new, size)
             self.point, self.kept = new.from_centred(old.centred(point)).ravel(), None
+
+    def _drop_wild_start(self) -> None:
+        """Start afresh if the caller's start is far worse: it would cost thousands of passes."""
+        objective = self.objective
+        fresh = self.problem._replace(init=None).start(objective, self.coarse.rows)
+        given, null = (
+            objective.complete(point, self.coarse.total(objective, point, 1)).value
+            for point in (self.point, fresh)
+        )
+        self.point = self.point if given < 3 * null else fresh
 
     def _start_from_samples(self) -> None:
         solver = exact_solver(self.newton._replace(tol=ROUGH), self.objective)

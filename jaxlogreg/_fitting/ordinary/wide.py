@@ -1,9 +1,10 @@
 """Ridge fits that form no Hessian, for many columns or many classes."""
 
 import numpy as np
-from scipy.linalg import orth
+from numpy.linalg import pinv
+from scipy.linalg import eigh, orth
 
-from jaxlogreg._arrays import Array, cholesky
+from jaxlogreg._arrays import Array
 from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._fitting.ordinary.descent import Descent
 from jaxlogreg._fitting.ordinary.survey import MOST_SHARED_COLUMNS
@@ -55,13 +56,28 @@ def _shared(descent: Descent, diagonal: Diagonal) -> Shared:
     free, share = objective.basis.free, diagonal.intercept / diagonal.intercept.mean()
     (p, K), point = (len(free), len(share)), descent.point.reshape(len(free), -1)
     gram = descent.fine.total(objective, descent.point, "shared").curvature
-    gram = np.where(free & free[:, None], gram + np.diag(ridge + 1e-10 * np.diag(gram)), np.eye(p))
+    gram, penalty = (
+        gram * free * free[:, None],
+        np.diag(ridge + 1e-10 * np.diag(gram) + 1e-100 + ~free),
+    )
+    # Along these axes, share * gram + penalty is diagonal whatever the share.
+    from_data, axes = eigh(gram, gram + penalty)
+    from_data = from_data.clip(0, 1)[:, None]
+    blocks = Shared(
+        axes * free[:, None],
+        from_data * share + (1 - from_data),
+        np.zeros((p, 0)),
+        np.zeros((0, 0)),
+    )
     if not (point[1:].any() and 1 < K**3 < 100 * p):  # Any more classes would cost many passes.
-        return Shared(cholesky(gram), share, np.zeros((p, 0)), np.zeros((0, 0)))
-    span = orth(np.c_[np.eye(p, 1), point] * free[:, None], 1e-9)
-    exact = _hessian_within(descent, span) + np.kron(span.T * ridge @ span, np.eye(K))
-    assumed = np.kron(np.linalg.inv(span.T @ gram @ span), np.diag(1 / share))
-    return Shared(cholesky(gram), share, span, np.linalg.pinv(exact, hermitian=True) - assumed)
+        return blocks
+    span = orth(np.c_[np.eye(p, 1), point] * free[:, None], 1e-9) * free[:, None]
+    gram, penalty = span.T @ gram @ span, span.T @ penalty @ span
+    exact = _hessian_within(descent, span) + np.kron(penalty, np.eye(K))
+    assumed = np.kron(gram, np.diag(share)) + np.kron(penalty, np.eye(K))
+    return blocks._replace(
+        span=span, correction=pinv(exact, hermitian=True) - pinv(assumed, hermitian=True)
+    )
 
 
 def _hessian_within(descent: Descent, span: Array) -> Array:

@@ -33,6 +33,11 @@ class Objective(NamedTuple):
         return self.spread(self.basis.free)
 
     @property
+    def ridge(self) -> Array:
+        """The curvature of the L2 term in each column, before any mixing."""
+        return self.l2 * self.basis.scale * self.basis.scale
+
+    @property
     def kinks(self) -> Array:
         """The L1 term is sum(kinks * |point|)."""
         return self.spread(self.l1 * self.basis.scale)
@@ -84,8 +89,7 @@ class Objective(NamedTuple):
         value, gradient = total.value + self.penalty(point), total.gradient + slope.T.ravel()
         if total.curvature is None:
             return Evaluation(value, xp.where(free, gradient, 0))
-        bend = self.l2 * scale * scale
-        bend = xp.diag(bend) if mix is None else matmul(mix.T * bend, mix)
+        bend = xp.diag(self.ridge) if mix is None else matmul(mix.T * self.ridge, mix)
         for K in self.likelihood.shape:
             bend = xp.kron(bend, xp.eye(K, dtype=bend.dtype))
             if self.gauge is not None:

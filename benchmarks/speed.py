@@ -30,7 +30,7 @@ PROBLEMS: dict[str, set[str] | None] = {
     "tall": None,
     **dict.fromkeys(["tall_sorted", "tall_rare", "tall_fortran"], FASTEST_ON_TALL),
     "softmax": {"scikit-learn newton-cg", "scikit-learn lbfgs"},
-    "text": {"scikit-learn newton-cg", "scikit-learn lbfgs", "glum lbfgs"},
+    "text": {"jaxlogreg tol", "scikit-learn newton-cg", "scikit-learn lbfgs", "glum lbfgs"},
     "wide": {
         "jaxlogreg tol",
         "scikit-learn newton-cg",

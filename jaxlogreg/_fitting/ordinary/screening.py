@@ -10,7 +10,7 @@ from jaxlogreg._solvers.drivers import Run
 
 
 class WorkingSet:
-    """The columns in play. They only grow, so a path of penalties reuses them and their Hessian."""
+    """The columns in play. A path keeps them, and their Hessian, for as long as they suffice."""
 
     def __init__(self, whole: Descent) -> None:
         self._whole, self._chosen = whole, np.zeros(len(whole.objective.l2), bool)
@@ -20,7 +20,7 @@ class WorkingSet:
 
     def minimise(self, limit: int) -> None:
         whole = self._whole
-        self._grow()
+        self._grow(afresh=True)
         # Along a path, a coefficient that is moving is likely to move as far again.
         last, before = whole.point, self._before if self._before is not None else whole.point
         onward, self._before = 2 * last - before, last
@@ -33,7 +33,7 @@ class WorkingSet:
                 basis=Basis(
                     np.zeros(len(scale) - 1), np.ones(len(scale)), objective.basis.free[chosen]
                 ),
-                l2=objective.l2[chosen] * scale * scale,
+                l2=objective.ridge[chosen],
                 l1=objective.l1[chosen] * scale,
                 gauge=None if objective.gauge is None else objective.gauge[chosen],
             )
@@ -46,8 +46,12 @@ class WorkingSet:
             if not (whole.converged and self._grow()):
                 return
 
-    def _grow(self) -> bool:
-        """Add the columns that break the optimality conditions, and return whether any did."""
+    def _grow(self, afresh: bool = False) -> bool:
+        """Add the columns that break the optimality conditions, and return whether any did.
+
+        If any did and `afresh`, columns at 0 compete for their places too. Otherwise none leaves,
+        which makes sure of an end.
+        """
         whole, chosen, objective = self._whole, self._chosen, self._whole.objective
         if chosen.all():
             return False
@@ -55,10 +59,12 @@ class WorkingSet:
             self._gradient = whole.point, whole.source.total(objective, whole.point, 1).gradient
         pull = np.abs(self._gradient[1]) / objective.kinks
         pull[(whole.point != 0) | (objective.kinks == 0)] = np.inf
-        pull = np.where(chosen, -1, pull.reshape(len(chosen), -1).max(axis=1))
-        breaking, size = np.count_nonzero(pull > 1 + 1e-12), np.count_nonzero(chosen)
-        if not breaking:
+        pull = pull.reshape(len(chosen), -1).max(axis=1)
+        if not (pull[~chosen] > 1 + 1e-12).any():
             return False
+        chosen &= (pull == np.inf) | (not afresh)
+        pull[chosen] = -1
+        breaking, size = np.count_nonzero(pull > 1), np.count_nonzero(chosen)
         # Take the runners-up too, which the next penalty would ask for; but at most double.
         count = max(min(breaking, size) + size // 3 + 30, np.count_nonzero(pull == np.inf))
         chosen[np.argsort(-pull)[:count]] = True

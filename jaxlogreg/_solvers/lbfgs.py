@@ -65,6 +65,7 @@ class LBFGS(NamedTuple):
             # The bound is usually thousands of times too large. Past 1e-12 the estimate takes over.
             most = self.lower_bound.gap(gradient)
             proven = (most <= xp.maximum(goal, 1e-12 * abs(evaluation.value))) & (abs(gap) <= goal)
+            proven &= self.lower_bound.shift(gradient) ** 4 <= self.tol
             # A very weak penalty proves nothing before rounding error sets in.
             return select(
                 proven, Status.CONVERGED, select(gap <= 1e-6 * goal, Status.STALLED, RUNNING)

@@ -43,6 +43,10 @@ class Diagonal(NamedTuple):
         centred = rest - self.mean * first
         return (np.sum(first**2 / self.intercept) + np.sum(centred**2 / self.diagonal)) / 2
 
+    def shift(self, gradient: Array) -> Array:
+        """Return how far the intercepts alone would move. A light class barely adds to the gap."""
+        return np.abs(gradient[: len(self.intercept)] / self.intercept).max()
+
 
 class Shared(NamedTuple):
     """A Hessian whose blocks for the classes are all diagonal along the same axes.
@@ -105,6 +109,8 @@ class NewtonCG(NamedTuple):
             LinearOperator((len(gradient),) * 2, function, dtype=gradient.dtype)
             for function in (hessian.times, hessian.approximation.solve)
         )
+        # What the classes have in common is rounding error, which no level step can remove.
+        gradient = _level(gradient.reshape(-1, len(hessian.approximation.intercept))).ravel()
         step, unfinished = cg(H, -gradient, rtol=1e-5 if near else 0.03, maxiter=MOST_PRODUCTS, M=M)
         # A step solved to 1e-5 gains far more than the factor allowed for here.
         close = near and abs(gradient @ step) / 2 <= 1e4 * max(self.tol, 1e-24) * size

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from support import classes_sample
 
@@ -138,3 +139,23 @@ def test_ties_under_l1_go_to_the_shortest_coefficients():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         jlr.fit(*classes_sample(), **options)
+
+
+def test_sparse_counts_with_a_long_tail_reach_the_optimum():
+    random = np.random.default_rng(0)
+    X = sparse.random_array((6000, 4000), density=0.003, rng=random, format="csr")
+    X.data = np.ceil(np.exp(1.5 * random.normal(size=X.nnz)))
+    y = np.argmax(X.log1p() @ random.normal(size=(4000, 3)) + random.gumbel(size=(6000, 3)), axis=1)
+    model = jlr.fit(X, y, l2=1)
+    gradient = X.T @ (model.predict_proba(X) - np.eye(3)[y]) + model.coef
+    np.testing.assert_allclose(gradient, 0, atol=1e-5)
+
+
+def test_a_very_light_class_gets_its_share_of_probability():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 110))
+    y = np.argmax(X[:, :4] + random.gumbel(size=(1500, 4)), axis=1)
+    y[:20] = 4
+    weight = np.where(y == 4, 1e-12, 1)
+    model = jlr.fit(X, y, l2=10, sample_weight=weight)
+    assert weight @ model.predict_proba(X)[:, 4] / 20e-12 == pytest.approx(1, rel=1e-3)

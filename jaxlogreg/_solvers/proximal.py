@@ -4,111 +4,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import (
-    Array,
-    cholesky,
-    cholesky_solve,
-    cond,
-    matmul,
-    namespace,
-    select,
-    while_loop,
-)
+from jaxlogreg._arrays import Array, namespace, select
 from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers import line_search
-from jaxlogreg._solvers.curvature import factorize
+from jaxlogreg._solvers.active_set import Quadratic, lasso_step
 from jaxlogreg._solvers.newton import SAFE_MOVEMENT, Newton, verdict
 from jaxlogreg._solvers.state import RUNNING, State
 from jaxlogreg._status import Status
-
-
-class Quadratic:
-    """A Hessian made ready for steps on any set of active coordinates.
-
-    L1 leaves many coordinates free of each other's curvature, so the matrix may be singular. Only
-    the block of unpenalised coordinates has to be `regular` for an optimum to exist.
-    """
-
-    def __init__(self, evaluation: Evaluation, floor: Array, unpenalised: Array) -> None:
-        value, _, hessian, reach = evaluation
-        xp, size = namespace(hessian), abs(value) + floor
-        whole = factorize(hessian, reach, size)
-        self.movement, self.unit = whole.movement, whole.unit
-        # Enough to keep rounding error from wandering along a flat direction. Unpenalised
-        # coordinates get none of it, since it would hide their run to infinity.
-        damping = 2 * whole.damping + np.finfo(hessian.dtype).eps ** 0.7 * ~unpenalised
-        self.matrix = hessian + xp.diag(damping * whole.unit**2)
-        block = xp.where(unpenalised & unpenalised[:, None], hessian, xp.diag(whole.unit**2))
-        self.regular = factorize(block, reach, size).regular
-        self._last: tuple[bytes, Array] = b"", None
-
-    def solve(self, active: Array, right: Array) -> Array:
-        """Return the solution on the active coordinates, and 0 on the others."""
-        xp = namespace(self.matrix, active, right)
-        if xp is not np:
-            block = xp.where(active & active[:, None], self.matrix, xp.diag(self.unit**2))
-            return cholesky_solve(cholesky(block), xp.where(active, right, 0))
-        result = np.zeros_like(right)
-        if active.any():
-            if self._last[0] != active.tobytes():
-                self._last = active.tobytes(), cholesky(self.matrix[active][:, active])
-            result[active] = cholesky_solve(self._last[1], right[active])
-        return result
-
-
-class _Inner(NamedTuple):
-    x: Array
-    slope: Array
-    barred: Array
-    done: Array
-    count: Array
-
-
-def lasso_step(
-    quadratic: Quadratic, point: Array, gradient: Array, kinks: Array
-) -> tuple[Array, Array]:
-    """Return the step that minimises the quadratic model plus the L1 term, and whether it does.
-
-    An active-set method: guess the signs, solve exactly for them, and correct the guess. It ends
-    on the optimality conditions, with exact zeros, however badly conditioned the columns are.
-    """
-    xp, smooth = namespace(point, gradient, quadratic.matrix), kinks == 0
-    limit = kinks * (1 + 1000 * np.finfo(point.dtype).eps)
-
-    def slope_at(x: Array) -> Array:
-        return gradient + matmul(quadratic.matrix, x - point)
-
-    def step(inner: _Inner) -> _Inner:
-        x, slope = inner.x, inner.slope
-        entering = (x == 0) & ~smooth & (abs(slope) > limit) & ~inner.barred
-        sign = xp.where(entering, -xp.sign(slope), xp.sign(x))
-        change = -quadratic.solve(smooth | (sign != 0), slope + kinks * sign)
-        backwards = entering & ~(change * sign > 0)
-
-        def moved() -> _Inner:
-            crossing = ~smooth & (x * (x + change) < 0)
-            reached = xp.where(crossing, -x / change, 1)
-            # Stopping where the first sign changes always descends; zeroing them all may do more.
-            first = xp.where(crossing & (reached == reached.min()), 0, x + reached.min() * change)
-            whole = xp.where(crossing, 0, x + change)
-            a, b = ((y, slope_at(y)) for y in (first, whole))
-            rise = (a[1] + b[1]) / 2 * (whole - first) + kinks * (abs(whole) - abs(first))
-            new, new_slope = select(rise.sum() < 0, b, a)
-            pulled = (new == 0) & ~smooth & (abs(new_slope) > limit)
-            # A barred coordinate that is still pulled after a null move is rounding error.
-            pulled &= ~inner.barred | (abs(new_slope - slope) > limit - kinks)
-            done = ~crossing.any() & ~pulled.any()
-            return _Inner(new, new_slope, xp.zeros_like(smooth), done, inner.count + 1)
-
-        def barred() -> _Inner:
-            return inner._replace(barred=inner.barred | backwards, count=inner.count + 1)
-
-        return cond(backwards.any(), barred, moved)
-
-    start = _Inner(point, gradient, xp.zeros_like(smooth), np.False_, np.int32(0))
-    end = while_loop(lambda inner: ~inner.done & (inner.count < 100 + 2 * len(point)), step, start)
-    return end.x - point, end.done
 
 
 class ProximalNewton(NamedTuple):
@@ -117,7 +20,8 @@ class ProximalNewton(NamedTuple):
     Attributes:
         kinks: The L1 term is sum(kinks * |point|).
         unpenalised: The coordinates that have no penalty of either kind.
-        fixed: A Hessian to use throughout. The caller must check that it stays current.
+        fixed: A Hessian to use throughout. The caller must check that it stays current. The
+            solver stalls as soon as a step with it is hard to find.
     """
 
     tol: Array
@@ -138,20 +42,30 @@ class ProximalNewton(NamedTuple):
         return line_search.settle(state, evaluation, lambda: self._onward(state, evaluation), kink)
 
     def _onward(self, state: State, evaluation: Evaluation) -> State:
-        quadratic = self.fixed or Quadratic(evaluation, self.floor, self.unpenalised)
-        point, size = state.trial, abs(evaluation.value) + self.floor
-        step, solved = lasso_step(quadratic, point, evaluation.gradient, self.kinks)
+        point, gradient, size = state.trial, evaluation.gradient, abs(evaluation.value) + self.floor
+        # After a long step, flat directions are damped, or the next would run far along them.
+        far = state.memory >= 1
+        quadratic = self.fixed or Quadratic(
+            evaluation, self.floor, self.unpenalised, far * self._unmet(point, gradient) / 2
+        )
+        most = 10 if self.fixed else 100 + 2 * len(point)
+        step, solved = lasso_step(quadratic, point, gradient, self.kinks, most)
         kink = (self.kinks * (abs(point + step) - abs(point))).sum()
-        decrease, movement = -(evaluation.gradient * step).sum() - kink, quadratic.movement(step)
+        decrease, movement = -(gradient * step).sum() - kink, quadratic.movement(step)
         if self.fixed is None:
             status = verdict(self.tol, quadratic.regular, decrease / size, movement, state.memory)
+            status = select(solved & ~(far & quadratic.regular), status, RUNNING)
         else:
-            close = (movement < SAFE_MOVEMENT) & (
-                decrease / 2 <= 5 * self.tol * abs(evaluation.value)
-            )
-            status = select(close, Status.CONVERGED, RUNNING)  # The free last step gains the 5.
-        status = select(solved, status, RUNNING)
+            # The free last step gains the 5.
+            small = decrease / 2 <= 5 * self.tol * abs(evaluation.value)
+            status = select(small & (movement < SAFE_MOVEMENT), Status.CONVERGED, RUNNING)
+            status = select(solved, status, Status.STALLED)
         return line_search.propose(state, evaluation, step, status, movement, kink)
+
+    def _unmet(self, point: Array, gradient: Array) -> Array:
+        """Return the most by which a coordinate misses its optimality condition."""
+        slope = gradient + self.kinks * namespace(point).sign(point)
+        return (abs(slope) - self.kinks * (point == 0)).max(initial=0)
 
 
 def exact_solver(newton: Newton, objective: Objective) -> Any:

@@ -9,11 +9,12 @@ from jaxlogreg._data.matrix import Matrix
 from jaxlogreg._data.source import Source
 from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._objective.objective import Objective
+from jaxlogreg._solvers.active_set import Quadratic
 from jaxlogreg._solvers.curvature import factorize
 from jaxlogreg._solvers.drivers import Report, Run, python_loop, sliced_loop
 from jaxlogreg._solvers.lbfgs import LBFGS
 from jaxlogreg._solvers.newton import Newton
-from jaxlogreg._solvers.proximal import Quadratic, exact_solver
+from jaxlogreg._solvers.proximal import exact_solver
 from jaxlogreg._solvers.state import Solver
 from jaxlogreg._status import Status
 
@@ -75,6 +76,8 @@ class Descent:
             self.stage(solver, min(limit, self.steps + (25 if self.objective.l1 is None else 12)))
             if self.converged and self.fine.drift(self.objective, self.point - anchor) < 1:
                 return True
+            if self.status == Status.STALLED:
+                break
             self.kept = None
         self.kept = None
         return False

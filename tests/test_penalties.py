@@ -192,3 +192,11 @@ def test_a_lasso_with_flat_directions_needs_few_factorisations(monkeypatch):
     np.testing.assert_allclose(gradient[active], -3 * np.sign(model.coef[active]), atol=1e-6)
     assert np.abs(gradient[~active]).max() <= 3
     assert len(solves) < 1500
+
+
+@pytest.mark.parametrize("l1", [0.1, 10])
+def test_damping_does_not_hold_up_a_lasso_on_raw_polynomials(l1):
+    random = np.random.default_rng(0)
+    t = random.integers(-15, 16, (150, 1))
+    y = random.logistic(size=150) < (t[:, 0] / 9) ** 3 - t[:, 0] / 9
+    assert jlr.fit((2000.0 + t) ** [1, 2, 3], y, l1=l1).n_iter < 40

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, select
+from jaxlogreg._arrays import Array, has_tracer, namespace, select
 from jaxlogreg._objective.evaluation import Evaluation
 from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers import line_search
@@ -43,29 +43,34 @@ class ProximalNewton(NamedTuple):
 
     def _onward(self, state: State, evaluation: Evaluation) -> State:
         point, gradient, size = state.trial, evaluation.gradient, abs(evaluation.value) + self.floor
-        # After a long step, flat directions are damped, or the next would run far along them.
-        far = state.memory >= 1
-        quadratic = self.fixed or Quadratic(
-            evaluation, self.floor, self.unpenalised, far * self._unmet(point, gradient) / 2
-        )
-        most = 10 if self.fixed else 100 + 2 * len(point)
-        step, solved = lasso_step(quadratic, point, gradient, self.kinks, most)
-        kink = (self.kinks * (abs(point + step) - abs(point))).sum()
+        # Early on, a long run in a flat direction would cost many factorisations. Damp it.
+        if self.fixed is None and not has_tracer(point) and state.memory >= 1:
+            unmet = abs(gradient + self.kinks * np.sign(point)) - self.kinks * (point == 0)
+            caution = unmet.max(initial=0) / 3 * 0.75**state.n_iter
+            damped = Quadratic(evaluation, self.floor, self.unpenalised, caution)
+            step, _, kink = self._step(damped, point, gradient)
+            if damped.regular and -gradient @ step - kink > 1e-4 * size:
+                return line_search.propose(
+                    state, evaluation, step, RUNNING, damped.movement(step), kink
+                )
+
+        quadratic = self.fixed or Quadratic(evaluation, self.floor, self.unpenalised)
+        step, solved, kink = self._step(quadratic, point, gradient)
         decrease, movement = -(gradient * step).sum() - kink, quadratic.movement(step)
         if self.fixed is None:
             status = verdict(self.tol, quadratic.regular, decrease / size, movement, state.memory)
-            status = select(solved & ~(far & quadratic.regular), status, RUNNING)
         else:
             # The free last step gains the 5.
             small = decrease / 2 <= 5 * self.tol * abs(evaluation.value)
             status = select(small & (movement < SAFE_MOVEMENT), Status.CONVERGED, RUNNING)
-            status = select(solved, status, Status.STALLED)
+        status = select(solved, status, Status.STALLED if self.fixed else RUNNING)
         return line_search.propose(state, evaluation, step, status, movement, kink)
 
-    def _unmet(self, point: Array, gradient: Array) -> Array:
-        """Return the most by which a coordinate misses its optimality condition."""
-        slope = gradient + self.kinks * namespace(point).sign(point)
-        return (abs(slope) - self.kinks * (point == 0)).max(initial=0)
+    def _step(self, quadratic: Quadratic, point: Array, gradient: Array) -> tuple[Array, ...]:
+        """Return the step, whether it is exact, and the change it makes in the L1 term."""
+        most = 10 if self.fixed else 100 + 2 * len(point)
+        step, solved = lasso_step(quadratic, point, gradient, self.kinks, most)
+        return step, solved, (self.kinks * (abs(point + step) - abs(point))).sum()
 
 
 def exact_solver(newton: Newton, objective: Objective) -> Any:

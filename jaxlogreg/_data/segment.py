@@ -34,7 +34,7 @@ def segment_rows(n_columns: int) -> int:
 
 
 def capacity(n_columns: int) -> int:
-    """Return the rows that a segment has room for. One program so serves any row count.
+    """Return the rows that a table's segments have room for. One program serves any row count.
 
     Each call costs a third of a millisecond, so rows that need no copy go in longer runs.
     """
@@ -44,12 +44,12 @@ def capacity(n_columns: int) -> int:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Segment:
-    """Room for `capacity` rows, of which the first `count` matter.
+    """Room for a fixed number of rows, of which the first `count` matter.
 
     Attributes:
         memory: Holds the rows. Entry (i, j) is memory[start + i * d + j] if it is flat, and
             otherwise memory[j, start + i].
-        vectors: The outcomes, weights and offsets, each of length `capacity`.
+        vectors: The outcomes, weights and offsets, each as long as the room.
     """
 
     memory: Array
@@ -91,7 +91,7 @@ class Segment:
             squares = ((self.block(index * size, size).X - centre) * scale) ** 2
             return result.at[index].set(squares @ jnp.ones_like(scale))
 
-        empty = jnp.zeros((capacity(self.n_columns) // size, size))
+        empty = jnp.zeros((len(self.vectors[0]) // size, size))
         return lax.fori_loop(0, (self.count + size - 1) // size, fill, empty).ravel()
 
 
@@ -120,13 +120,13 @@ def sum_of_blocks(
     )
 
 
-def packed(batches: Iterable[Rows], n_columns: int, dtype: Any) -> Iterator[Segment]:
+def packed(batches: Iterable[Rows], n_columns: int, dtype: Any, room: int) -> Iterator[Segment]:
     """Yield segments that hold copies of the batches' rows, `segment_rows` at a time."""
     size, dtype = segment_rows(n_columns), np.float32 if dtype == np.float32 else np.float64
 
     def blank() -> Segment:
-        vectors = tuple(_aligned(3 * capacity(n_columns), np.float64).reshape(3, -1))
-        memory = _aligned(_window(n_columns, dtype), dtype)
+        vectors = tuple(_aligned(3 * room, np.float64).reshape(3, -1))
+        memory = _aligned(_window(room * n_columns, dtype), dtype)
         return Segment(memory, np.int64(0), np.int64(size), vectors, n_columns)
 
     current, count = blank(), 0
@@ -145,20 +145,20 @@ def packed(batches: Iterable[Rows], n_columns: int, dtype: Any) -> Iterator[Segm
 
 
 def copied(rows: Rows) -> Segment:
-    return next(packed([rows], rows.X.shape[1], rows.X.dtype))
+    return next(packed([rows], rows.X.shape[1], rows.X.dtype, capacity(rows.X.shape[1])))
 
 
 def split(rows: Rows) -> list[Segment] | None:
     """Return segments that share the memory of X, or None if its layout or type forbids that."""
     X, (n, d) = rows.X, rows.X.shape
     if n <= capacity(d) + ALIGNMENT:
-        return list(packed([rows], d, X.dtype))
+        return list(packed([rows], d, X.dtype, capacity(d)))
     contiguous = X.flags.c_contiguous or X.flags.f_contiguous
     if not (d and contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)):
         return None
     flat, lead = _from_boundary(X.ravel(order="K"))
     transposed = None if X.flags.c_contiguous else jax.device_put(flat[: n * d].reshape(d, n))
-    line, window = ALIGNMENT // X.itemsize, _window(d, X.dtype)
+    line, window = ALIGNMENT // X.itemsize, _window(capacity(d) * d, X.dtype)
 
     def shared(first: int, last: int) -> Segment:
         skipped = min(first * d, len(flat) - window) // line * line
@@ -173,12 +173,12 @@ def split(rows: Rows) -> list[Segment] | None:
     units = (n - line) // unit
     count = min(-(-units * unit // (capacity(d) * cores())) * cores(), units)
     edges = [k * units // count * unit for k in range(count + 1)]
-    rest = packed([rows.take(slice(edges[-1], None))], d, X.dtype)
+    rest = packed([rows.take(slice(edges[-1], None))], d, X.dtype, capacity(d))
     return [*itertools.starmap(shared, itertools.pairwise(edges)), *rest]
 
 
-def _window(n_columns: int, dtype: Any) -> int:
-    return capacity(n_columns) * n_columns + ALIGNMENT // np.dtype(dtype).itemsize
+def _window(entries: int, dtype: Any) -> int:
+    return entries + ALIGNMENT // np.dtype(dtype).itemsize
 
 
 def _padded(values: np.ndarray, size: int) -> np.ndarray:

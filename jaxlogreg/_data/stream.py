@@ -64,7 +64,8 @@ class Streamed(Sampled):
             threads = min(cores(), 4)  # One reader cannot keep more busy.
             with ThreadPoolExecutor(threads) as pool:
                 started: collections.deque[Any] = collections.deque()
-                for part in segment.packed(self._read(), self._pilot.X.shape[1], self.dtype):
+                d = self._pilot.X.shape[1]
+                for part in segment.packed(self._read(), d, self.dtype, segment.segment_rows(d)):
                     started.append(pool.submit(work, part))
                     if len(started) > threads:
                         yield started.popleft().result()

@@ -64,7 +64,7 @@ class Host(Resident):
 
     def _segment(self, index: int) -> Segment:
         if self._segments is None:
-            return segment.copied(self._chunk(self._firsts[index]))
+            return segment.copied(self._chunk(self._firsts[index]))[0]
         return self._segments[index]
 
     def _fold(self, function: Callable[[Segment], Any], combine: Callable[[Any, Any], Any]) -> Any:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._data.source import Source
-from jaxlogreg._data.threads import cores, in_threads
+from jaxlogreg._data.threads import in_threads, shares
 from jaxlogreg._objective.basis import Basis
 from jaxlogreg._objective.design import Dense, Design, largest_power
 from jaxlogreg._objective.evaluation import Evaluation, Order, Rows, add, evaluate
@@ -46,16 +46,16 @@ class Matrix(Source):
 
     def __init__(self, rows: Rows, basis: Basis, dtype: Any = np.float64) -> None:
         self.rows, self.basis, self.n_rows, self.dtype = rows, basis, len(rows.y), np.dtype(dtype)
+        whole = range(self.n_rows)
         # The size of a sparse matrix is the number of entries stored.
-        size = -(-self.n_rows // (cores() if rows.X.size > 500_000 else 1))
+        runs = shares(whole) if rows.X.size > 500_000 else [whole]
 
-        def part(first: int) -> tuple[Design, Rows]:
-            some = rows.take(slice(first, first + size)) if size < self.n_rows else rows
-            return Sparse.of(some.X) if sparse.issparse(some.X) else Dense(
-                np.float64(1), some.X
-            ), some
+        def part(run: range) -> tuple[Design, Rows]:
+            some = rows if run == whole else rows.take(slice(run.start, run.stop))
+            design = Sparse.of(some.X) if sparse.issparse(some.X) else Dense(np.float64(1), some.X)
+            return design, some
 
-        self._parts = in_threads(part, range(0, self.n_rows, size))
+        self._parts = in_threads(part, runs)
 
     def total(self, objective: Objective, point: Array, order: Order) -> Evaluation:
         def work(part: tuple[Design, Rows]) -> Evaluation:

@@ -144,15 +144,17 @@ def packed(batches: Iterable[Rows], n_columns: int, dtype: Any, room: int) -> It
     yield replace(current, count=np.int64(count))
 
 
-def copied(rows: Rows) -> Segment:
-    return next(packed([rows], rows.X.shape[1], rows.X.dtype, capacity(rows.X.shape[1])))
+def copied(rows: Rows) -> list[Segment]:
+    """Return copies of a table's rows, with the same room as the segments that share it."""
+    d = rows.X.shape[1]
+    return list(packed([rows], d, rows.X.dtype, capacity(d)))
 
 
 def split(rows: Rows) -> list[Segment] | None:
     """Return segments that share the memory of X, or None if its layout or type forbids that."""
     X, (n, d) = rows.X, rows.X.shape
     if n <= capacity(d) + ALIGNMENT:
-        return list(packed([rows], d, X.dtype, capacity(d)))
+        return copied(rows)
     contiguous = X.flags.c_contiguous or X.flags.f_contiguous
     if not (d and contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)):
         return None
@@ -173,7 +175,7 @@ def split(rows: Rows) -> list[Segment] | None:
     units = (n - line) // unit
     count = min(-(-units * unit // (capacity(d) * cores())) * cores(), units)
     edges = [k * units // count * unit for k in range(count + 1)]
-    rest = packed([rows.take(slice(edges[-1], None))], d, X.dtype, capacity(d))
+    rest = copied(rows.take(slice(edges[-1], None)))
     return [*itertools.starmap(shared, itertools.pairwise(edges)), *rest]
 
 

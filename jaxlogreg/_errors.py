@@ -1,6 +1,6 @@
 """Errors in the caller's data, kept in parts so that a stream or a file can say where they are."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
 
 IMPUTE = "Drop or impute those rows."
@@ -61,6 +61,13 @@ class DataError(ValueError):
         """Return the same error, for a batch that has so many rows before it."""
         return type(self)(
             *(f if f.row is None else f._replace(row=f.row + rows_before) for f in self.faults)
+        )
+
+    def among(self, numbers: Iterable[int]) -> Self:
+        """Return the same error, for rows that have these numbers in the caller's table."""
+        rows = list(numbers)
+        return type(self)(
+            *(f if f.row is None else f._replace(row=int(rows[f.row])) for f in self.faults)
         )
 
     def in_batch(self, number: int) -> Self:

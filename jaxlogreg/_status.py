@@ -1,8 +1,11 @@
 """How a fit can end: its statuses, and the errors and warnings that report them."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
+
+import numpy as np
 
 from jaxlogreg._errors import Fault, in_row
 
@@ -77,6 +80,25 @@ def listed(names: Sequence[Any], most: int = 8) -> str:
     return ", ".join(repr(name) for name in names[:most]) + more
 
 
+def nearest_or_all(name: str, names: Collection[str]) -> str:
+    """Return a sentence that suggests the column that was meant, or else lists those there are."""
+    by_case = {other.strip().casefold(): other for other in names}
+    near = difflib.get_close_matches(name.strip().casefold(), by_case, n=1, cutoff=0.5)
+    return f"Did you mean {by_case[near[0]]!r}?" if near else f"It has {listed(list(names))}."
+
+
+def require_kind(name: str, value: object, kind: type, remedy: str) -> None:
+    if not isinstance(value, kind):
+        found = type(value).__name__
+        raise TypeError(f"{name} is of type {found}, but must be a {kind.__name__}. {remedy}")
+
+
+def require_flag(name: str, value: object) -> None:
+    """Raise unless this is True or False. Any text, "no" included, would pass for True."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} is {value!r}. Pass True or False.")
+
+
 def shown_classes(classes: Any) -> list[Any]:
     """Return an array of classes for a message. Whole numbers read better as 1 than as 1.0."""
     return [int(k) if isinstance(k, float) and k.is_integer() else k for k in classes.tolist()]
@@ -97,6 +119,11 @@ class SeparationError(ValueError):
     def __init__(self, columns: Sequence[str], fault: Fault) -> None:
         self.columns, self.fault = tuple(columns), fault
         super().__init__(self.columns, fault)
+
+    def advise(self, remedy: str) -> None:
+        """Replace the remedy, for a caller that takes other options than `fit` does."""
+        self.fault = self.fault._replace(remedy=remedy)
+        self.args = self.columns, self.fault
 
     def text(self, shell: bool) -> str:
         return self.fault.text({}, in_row, shell)
@@ -126,7 +153,10 @@ class UnseenLevelWarning(UserWarning):
 
     def __str__(self) -> str:
         where = ", ".join(f"{count:,} in {name!r}" for name, count in self.counts.items())
-        return f"Rows with an unseen level were scored as the reference: {where}."
+        return (
+            f"Rows with an unseen level were scored as the reference: {where}. Where a penalty "
+            "shrinks every level, the reference is a row with no indicator."
+        )
 
 
 class AliasWarning(UserWarning):

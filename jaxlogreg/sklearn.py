@@ -16,6 +16,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogreg._fitting.fit import fit_quietly, warn_of
 from jaxlogreg._fitting.options import Options
+from jaxlogreg._model.standardized import is_marked
+from jaxlogreg._status import SeparationError, require_flag
 
 __all__ = ["LogisticRegression"]
 
@@ -73,6 +75,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         l1, l2 = self._penalties()
+        require_flag("fit_intercept", self.fit_intercept)
+        require_flag("warm_start", self.warm_start)
         if self.solver not in SOLVERS:
             raise ValueError(f"solver is {self.solver!r}. Pass one of {SOLVERS}.")
         if not isinstance(self.max_iter, Integral):
@@ -82,7 +86,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         classes, codes = np.unique(y, return_inverse=True)
         if sample_weight is not None or self.class_weight is not None:
             sample_weight = _weights(sample_weight, len(y))
-        if self.class_weight is not None:
+        is_balanced = isinstance(self.class_weight, str) and self.class_weight == "balanced"
+        if self.class_weight is not None and not is_balanced:
             by_class = compute_class_weight(
                 self.class_weight, classes=classes, y=y, sample_weight=sample_weight
             )
@@ -102,8 +107,14 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             fit_intercept=self.fit_intercept and not as_column,
             max_iter=self.max_iter if self.max_iter < 100 else None,
             init=self._start(X.shape[1], len(classes)),
+            n_classes=len(classes) if len(classes) > 2 else None,
+            class_weight="balanced" if is_balanced else None,
         )
-        model, _ = fit_quietly(X, codes, sample_weight, None, options)
+        try:
+            model, _ = fit_quietly(X, codes, sample_weight, None, options)
+        except SeparationError as error:
+            error.advise("For finite estimates, keep a penalty, such as the default C=1.0.")
+            raise
         warn_of(model, shortfall="")  # Callers expect scikit-learn's own ConvergenceWarning.
         if not model.converged:
             warnings.warn(model.message, exceptions.ConvergenceWarning, stacklevel=2)
@@ -165,7 +176,14 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             raise ValueError("C and alpha are both set. Set only one: alpha is 1 / C.")
         if self.penalty not in ("deprecated", "elasticnet", "l1", "l2", None):
             raise ValueError(f"penalty is {self.penalty!r}. Pass 'l1', 'l2', 'elasticnet' or None.")
+        if is_marked(C) or is_marked(alpha):
+            raise ValueError(
+                "This penalty comes from a standardised path, and the estimator does not "
+                "standardise. Use the path's own model or, after a StandardScaler, pass float(C)."
+            )
         if self.penalty is None:
+            if alpha / C not in (0, 1) or ratio not in (None, 0):
+                raise ValueError("penalty=None contradicts C, alpha and l1_ratio. Set only one.")
             return 0.0, 0.0
         if self.penalty in ("l1", "l2"):
             if ratio not in (None, 0, self.penalty == "l1"):

@@ -280,3 +280,48 @@ def test_the_cache_keeps_its_newest_programs(tmp_path):
         os.utime(tmp_path / name, (100 - age, 100 - age))
     cache.trim(tmp_path, 25)
     assert sorted(os.listdir(tmp_path)) == ["a-cache", "b-cache", "other"]
+
+
+def amounts(form):
+    cells = [form(value) for value in (2000 * x).round(2)]
+    return FRAME.assign(x=cells).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "${:,.2f} ".format,
+        "US$ {:.2f}".format,
+        "{:.2f}\u20b9".format,
+        lambda value: f"{'-' * (value < 0):s}\u00a3{abs(value):,.2f}",
+        lambda value: f"{value:,.2f}\u00a0\u20ac".translate(str.maketrans(",.", ".,")),
+    ],
+)
+def test_amounts_in_one_currency_are_numbers(run, form):
+    def typed(value):
+        return form(float(value))
+
+    assert run("fit d --target y", amounts(typed)) == run("fit d --target y", amounts(float))
+
+
+@pytest.mark.parametrize("odd", ["\u20b9{}", "{}"])
+def test_mixed_currencies_are_an_error(run, odd):
+    code, _, error = run(
+        "fit d --target y", amounts(lambda v: (odd if v > 2000 else "${}").format(v))
+    )
+    assert (code, "one currency" in error) == (2, True)
+
+
+def test_a_padded_file_means_the_same_to_pandas_and_to_the_command_line(run, fitted):
+    padded, want = CLEAN.replace(",", ", "), jlr.fit(FRAME, "y").predict_proba(FRAME)
+    fitted("--target y", padded)
+    np.testing.assert_allclose(jlr.load("m.json").predict_proba(table := pd.read_csv("d")), want)
+    jlr.fit(table, " y").save("m.json")
+    lines = run("predict m.json d", padded)[1].splitlines()[1:]
+    np.testing.assert_allclose([float(line.split(",")[1]) for line in lines], want[:, 1])
+
+
+def test_a_penalty_keeps_every_level(fitted):
+    data = FRAME.assign(g=list("abc") * 20).to_csv(index=False)
+    for options in ("--l2 1", "--cv 2"):
+        assert list(fitted(f"--target y {options}", data)["coef"]) == ["x", "g[a]", "g[b]", "g[c]"]

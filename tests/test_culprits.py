@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from support import QUASI_X, QUASI_Y, sample, separated
 
 import jaxlogreg as jlr
@@ -50,3 +51,10 @@ def test_firth_is_suggested_only_where_it_works():
 
 def test_a_rare_column_names_the_only_class_that_has_it():
     assert "it is above 0 only in class 1." in message(QUASI_X, QUASI_Y)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_an_aliased_indicator_is_blamed_and_not_the_others(kind):
+    with pytest.raises(jlr.SeparationError, match=r"^Column 'x2' gives") as caught:
+        jlr.fit(kind(np.eye(3)[[0, 0, 1, 1, 2, 2]]), [0, 1, 0, 1, 1, 1])
+    assert caught.value.columns == ("x2",)

@@ -126,7 +126,6 @@ def test_knots_that_all_tie_with_an_end_are_refused_as_in_r():
         ("y ~ ns(x, d=2)", "d=2", "takes only"),
         ("y ~ x:offset(z)", "offset(z)", "cannot stand here"),
         ("y ~ (x - x)/z", "(x - x)/z", "no terms"),
-        ("y ~ (.)^50", "(.)^50", "multiplies out"),
     ],
 )
 def test_a_mistake_points_at_its_place(table, formula, place, message):
@@ -233,7 +232,7 @@ def test_folds_keep_groups_whole_and_spread_a_rare_class():
     group = np.arange(N) // 4
     y = (group % 6 == 0) * 1.0
     rows = Rows(np.zeros((N, 1)), y, np.ones(N), np.zeros(N))
-    for train, test in folds.split(5, rows, np.arange(2), 0, group):
+    for train, test, *_ in folds.split(5, rows, np.arange(2), 0, group):
         assert not set(group[train > 0]) & set(group[test > 0])
         assert (test.sum(), test @ y) == (24, 4)
     assert len(list(folds.split(GroupKFold(5), rows, np.arange(2), 0, group))) == 5

@@ -321,8 +321,11 @@ def test_text_matches_a_level_only_as_spelt():
 def test_a_penalty_may_name_a_categorical_column_once():
     frame, rest = pl.DataFrame(trial()), {"age": 0, "smoker": 2, "visits": 3}
     want = jlr.fit(*trial_by_hand(), l2=[0, 5, 5, 2, 3]).coef
-    for arm in ({"arm": 5}, {"arm[low]": 5, "arm[placebo]": 5}):
-        np.testing.assert_allclose(jlr.fit(frame, "cured", l2=rest | arm).coef, want)
+    each = {"arm[low]": 5, "arm[placebo]": 5}
+    np.testing.assert_allclose(jlr.fit(frame, "cured", l2=rest | each).coef, want)
+    (X, y), is_high = trial_by_hand(), frame["arm"] == "high"
+    want = jlr.fit(np.insert(X, 1, is_high, axis=1), y, l2=[0, 5, 5, 5, 2, 3]).coef
+    np.testing.assert_allclose(jlr.fit(frame, "cured", l2=rest | {"arm": 5}).coef, want)
     with pytest.raises(ValueError, match=r"differ in 'arm\[low\]'"):
         jlr.fit(frame, "cured", l2=rest | {"arm": 5, "arm[low]": 1})
 

@@ -248,7 +248,7 @@ def test_a_penalty_too_weak_for_float32_is_not_called_singular():
         ({"y": SOFT - [1, -1, 0]}, "negative share in row 0"),
         ({"y": SOFT.T}, r"shape \(3, 120\).*\(120, K\)"),
         ({"y": np.where(np.arange(N)[:, None] == 4, np.nan, SOFT)}, "row 4"),
-        ({"y": np.eye(4)[y]}, "No row .* class 3"),
+        ({"y": np.eye(4)[0 * y]}, "only one class"),
         ({"offset": OFFSET[:, 0]}, r"3 classes. Pass shape \(n, 3\)"),
         ({"offset": OFFSET[:, :2]}, "2 columns, but there are 3 classes"),
         ({"y": y % 2, "offset": OFFSET}, "one logit a row"),

@@ -82,8 +82,7 @@ def test_ties_under_l1_go_to_the_shortest_coefficients():
     ("options", "message"),
     [
         ({"offset": np.ones(120)}, "there are 3 classes"),
-        ({"n_classes": 4}, "y has 3"),
-        ({"sample_weight": classes_sample()[1]}, "class 0"),
+        ({"n_classes": 2}, "y has 3"),
     ],
 )
 def test_refusals(options, message):

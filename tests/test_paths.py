@@ -1,13 +1,17 @@
 """Standardised penalties, and the grids and folds of cross-validation."""
 
+import pickle
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.base import clone
 from support import classes_sample, estimates, hard_case, sample, sharded
 
 import jaxlogreg as jlr
+from jaxlogreg.sklearn import LogisticRegression
 
 UNITS = np.array([1e-4, 1, 1e5])
 
@@ -60,6 +64,24 @@ def test_an_automatic_path_ignores_units_and_can_be_refitted(grid):
     np.testing.assert_allclose(refit.coef * UNITS, plain.best.coef, rtol=1e-7)
 
 
+@pytest.mark.parametrize(("name", "grid"), [("l1", {}), ("l2", {"l2": "auto"})])
+def test_a_penalty_from_a_standardised_path_gives_that_path_s_model(name, grid):
+    X, y = sample()
+    path = pickle.loads(pickle.dumps(jlr.fit_path(X * UNITS, y, **grid)))
+    values = getattr(path, name)
+    for penalty in (values[50], list(values)[50], values[50:].max(), 2 * values[50] / 2):
+        np.testing.assert_allclose(
+            jlr.fit(X * UNITS, y, **{name: penalty}).coef, path.coef[50], 1e-6
+        )
+    for penalties in (values[::40], [values[0], values[40], values[80]]):
+        again = jlr.fit_path(X * UNITS, y, **{name: penalties})
+        np.testing.assert_allclose(again.coef, path.coef[::40], rtol=1e-6)
+    with pytest.raises(ValueError, match="standardised path"):
+        jlr.fit(X, y, standardize=False, **{name: values[50]})
+    with pytest.raises(ValueError, match="standardised path"):
+        clone(LogisticRegression(C=1 / values[50])).fit(X, y)
+
+
 def test_explicit_penalties_are_in_the_caller_s_units():
     X, y = sample()
     path = jlr.fit_path(X * UNITS, y, l1=[3.0])
@@ -76,10 +98,10 @@ def test_a_grid_goes_on_while_a_decade_gains():
     assert path.cv_loss[-1] > 0.999 * path.cv_loss[-51]
 
 
-def test_a_class_absent_from_a_fold_names_the_fold():
+def test_a_fold_of_one_class_is_named():
     X, y = classes_sample(classes=2)
-    with pytest.raises(ValueError, match="fold 'a' have no row of class 2"):
-        jlr.fit_path(X, np.r_[2, y[1:]], l2=[1.0], cv=list("abc") * 40)
+    with pytest.raises(ValueError, match="fold 'a' have no row of class 1"):
+        jlr.fit_path(X, np.r_[1, 0 * y[1:]], l2=[1.0], cv=list("abc") * 40)
 
 
 def test_folds_in_another_order_than_the_frame_are_refused():

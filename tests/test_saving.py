@@ -40,14 +40,28 @@ def test_version_1_opens_for_good():
 
 
 @pytest.mark.parametrize("name", ["model_v1", "model_v1_offset", "model_v1_classes"])
-def test_version_1_loses_nothing_on_its_way_to_version_2(tmp_path, name):
+def test_version_1_loses_nothing_on_its_way_to_the_present_version(tmp_path, name):
     old, new = VERSION_1.with_stem(name), tmp_path / "model.json"
     jlr.load(old).save(new)
     before, after = (json.loads(path.read_text()) for path in (old, new))
-    assert (before["version"], after["version"]) == (1, 2)
+    assert (before["version"], after["version"]) == (1, saving.VERSION)
+    for term in after["model"]["columns"] or ():
+        assert term.pop("is_shrunk") is False
     assert {key: after["model"][key] for key in before["model"]} == before["model"]
     assert jlr.load(new).schema == jlr.load(old).schema
     assert jlr.load(old).schema.class_weighted is None
+
+
+def test_version_2_keeps_its_padded_levels_and_its_reference():
+    """A penalised fit of `y ~ site * x`, whose levels were ' a', ' b' and ' c'."""
+    model = jlr.load(VERSION_1.with_stem("model_v2_padded"))
+    assert model.feature_names[:2] == ("site[ b]", "site[ c]")
+    b, c, x, bx, cx = model.coef
+    want = model.intercept + np.array([x, b + x + bx, c + x + cx, x])
+    for sites in ([" a", " b", " c", "new"], ["a", "b", "c  ", "new"]):
+        with pytest.warns(jlr.UnseenLevelWarning, match="1 in 'site'"):
+            got = model.decision_function(pd.DataFrame({"site": sites, "x": 1}), unseen="reference")
+        np.testing.assert_allclose(got, want)
 
 
 def test_what_was_monitored_and_the_use_of_class_weights_are_saved(tmp_path):
@@ -77,7 +91,7 @@ def test_a_loaded_formula_can_call_only_the_listed_functions(tmp_path):
         (lambda text: text.replace("-1.09", "-1.19"), "damaged"),
         (lambda text: "[" * 100_000 + "]" * 100_000, "damaged"),
         (lambda text: "[]", "not a jaxlogreg model"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3.*Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "version 4.*Upgrade"),
     ],
 )
 def test_unreadable_files(tmp_path, change, message):

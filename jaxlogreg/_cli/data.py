@@ -11,10 +11,12 @@ from jaxlogreg._cli import numerals
 from jaxlogreg._cli.files import File
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._input import tables
+from jaxlogreg._input.cells import unpadded
 from jaxlogreg._input.formulas import needed_by, outcome_columns
 from jaxlogreg._input.formulas.syntax import parse
 from jaxlogreg._input.frames import collecting
 from jaxlogreg._input.kinds import require_one_spelling
+from jaxlogreg._input.penalties import Penalties
 
 ONE_COLUMN = ("target", "weights", "offset", "cluster", "groups")
 SEVERAL_COLUMNS = ("columns", "exclude", "categorical")
@@ -45,6 +47,10 @@ def opened(options: argparse.Namespace) -> File:
 
 def roles(options: argparse.Namespace) -> dict[str, str | None]:
     return {"y": options.target, "sample_weight": options.weights, "offset": options.offset}
+
+
+def is_penalised(options: argparse.Namespace) -> bool:
+    return bool(options.l1 or options.l2 or options.cv is not None)
 
 
 def missing(options: argparse.Namespace) -> str:
@@ -81,7 +87,14 @@ def read(options: argparse.Namespace, file: File) -> Data:
         with collecting(faults):  # Add what `fit` would find in the columns that could be read.
             y = data.get("y", np.zeros(len(frame)))
             vectors = y, data.get("sample_weight"), data.get("offset")
-            tables.arrays(data["X"], *vectors, missing=missing(options), may_be_sparse=True)
+            penalties = Penalties(l2=float(is_penalised(options)))
+            tables.arrays(
+                data["X"],
+                *vectors,
+                missing=missing(options),
+                penalties=penalties,
+                may_be_sparse=True,
+            )
         raise DataError(*faults)
     cluster, groups = (None if name is None else frame[name] for name in labels)
     for label in (cluster, groups):
@@ -124,6 +137,7 @@ def _as_category(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Enum or column.dtype.is_nested():
         return column
     text = (column.fill_nan(None) if column.dtype.is_float() else column).cast(pl.String)
+    text = text.replace({level: unpadded(level) or None for level in text.drop_nulls().unique()})
     levels = text.drop_nulls().unique().sort()
     values = levels.cast(pl.Float64, strict=False)
     require_one_spelling(column.name, levels.to_list())

@@ -1,7 +1,6 @@
 """A CSV or Parquet file as a data frame, and errors that point back into the file."""
 
 import argparse
-import difflib
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from jaxlogreg._cli.markers import Markers
 from jaxlogreg._cli.sheet import Sheet
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._input.frames import is_index_name
-from jaxlogreg._status import listed
+from jaxlogreg._status import listed, nearest_or_all
 
 if TYPE_CHECKING:
     from jaxlogreg._cli.parquet import Parquet
@@ -100,15 +99,10 @@ class File:
         return [column for column in columns if folded(column) == folded(name)] or by_number
 
     def _unknown(self, name: str, matches: list[str]) -> str:
-        by_case = {folded(other): other for other in self.names}
-        if matches:
-            hint = f"Choose one of {listed(matches)}."
-        elif near := difflib.get_close_matches(folded(name), by_case, n=1, cutoff=0.5):
-            hint = f"Did you mean {by_case[near[0]]!r}?"
-        else:
-            hint = f"It has {listed(self.names)}."
-            if isinstance(self._table, Sheet) and self._table.has_header:
-                hint += " If that is a row of data and not a header, pass --no-header."
+        hint = f"Choose one of {listed(matches)}." if matches else nearest_or_all(name, self.names)
+        is_lost = hint.startswith("It has")
+        if is_lost and isinstance(self._table, Sheet) and self._table.has_header:
+            hint += " If that is a row of data and not a header, pass --no-header."
         return f"{self.path} has no column {name!r}. {hint}"
 
     @contextmanager

@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _require_consistent(options: argparse.Namespace) -> None:
-    penalised = options.l1 or options.l2 or options.cv is not None
+    penalised = data.is_penalised(options)
     if penalised and (
         options.cluster or options.covariance or options.intervals or options.sampling_weights
     ):

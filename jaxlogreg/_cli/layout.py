@@ -3,7 +3,6 @@
 import difflib
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from jaxlogreg._cli import records
 from jaxlogreg._cli.likeness import Likeness
 from jaxlogreg._cli.records import Record
+from jaxlogreg._input.cells import unpadded
 
 DELIMITERS = "\t;|, "  # A tie goes to the earlier, since commas and spaces also occur in cells.
 TOP_ROWS = 100  # Far more than a title takes.
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 def folded(name: str) -> str:
     """Return what is left of a name without its letter case."""
-    return unicodedata.normalize("NFC", name.strip()).casefold()
+    return unpadded(name).casefold()
 
 
 def find(
@@ -85,7 +85,7 @@ def find(
         raise no_rows
     if delimiter in "\t " and _has_row_names(filled[k + 1 :], len(header)):
         header = ["", *header]
-    header = [unicodedata.normalize("NFC", name) for name in header]
+    header = list(map(unpadded, header))
     return Layout(delimiter, header, below[0].line, sample)
 
 

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from jaxlogreg import __version__
 from jaxlogreg._cli import cache
 
 MISTAKE = 2
@@ -30,6 +31,7 @@ def parser() -> Parser:
     top = Parser(
         prog="jaxlogreg", description="Logistic regression whose derivatives are verified."
     )
+    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     markers: dict[str, Any] = names | {"metavar": "MARKER"}

@@ -23,8 +23,32 @@ LEDGER_NEGATIVE = r"^(\([0-9][0-9., ]*\)|[0-9][0-9., ]*-)$"  # (12.5) or 12.5-
 NUMERAL = re.compile("|".join(PATTERNS.values()))
 
 
+# Unicode's currency signs. Letters may say whose it is, as in US$ and R$.
+CURRENCY = "[A-Z]{0,3}[$\u00a2-\u00a5\u058f\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6]"
+# A sign before the digits, perhaps after a minus or a bracket; or one after them.
+BESIDE_DIGITS = rf"^([-+(\u2212]?){CURRENCY}\s*|\s*{CURRENCY}(\)?)$"
+
+
 def is_numeral(cell: str) -> bool:
-    return NUMERAL.fullmatch(cell.strip()) is not None
+    bare = re.sub(BESIDE_DIGITS, r"\1\2", cell.strip(), count=1)
+    return NUMERAL.fullmatch(bare) is not None
+
+
+def without_currency(column: pl.Series) -> tuple[pl.Series, Fault | None]:
+    """Return a column of amounts without their sign, and any other column as it is."""
+    signs = column.str.extract(f"({CURRENCY})")
+    if not signs.count():
+        return column, None
+    bare = column.str.replace(BESIDE_DIGITS, "${1}${2}")
+    if not (bare.str.contains(NUMERAL.pattern) | bare.str.contains(LEDGER_NEGATIVE)).all():
+        return column, None
+    first = signs.is_not_null().arg_true()[0]
+    others = (signs.ne_missing(signs[first]) & column.is_not_null()).arg_true()
+    if others.is_empty():
+        return bare, None
+    problem = f"has amounts such as {column[first]!r}, but also {column[others[0]]!r}"
+    remedy = "Convert them to one currency, and give its sign to all or to none."
+    return column, Fault(problem, remedy, row=others[0], column=column.name)
 
 
 def possible_marks(column: pl.Series) -> list[str]:
@@ -40,8 +64,11 @@ def parse(columns: Iterable[pl.Series], delimiter: str) -> tuple[list[pl.Series]
     """
     numeric, numbers, faults = [], [], []
     for column in columns:
+        column, mixed = without_currency(column)
         is_number = column.str.contains(NUMERAL.pattern)
-        if is_number.all():
+        if mixed is not None:
+            faults.append(mixed)
+        elif is_number.all():
             numeric.append(column)
         elif is_number.any() and (is_number | column.str.contains(LEDGER_NEGATIVE)).all():
             row = (~is_number).arg_true()[0]

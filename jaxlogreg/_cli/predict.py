@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import sys
-import warnings
 
 import numpy as np
 import polars as pl
@@ -14,9 +13,7 @@ from jaxlogreg._errors import DataError
 from jaxlogreg._files import writing
 from jaxlogreg._input.frames import Frame, collecting
 from jaxlogreg._input.terms import Term
-from jaxlogreg._model import reading
 from jaxlogreg._model.model import Model, load
-from jaxlogreg._status import UnseenLevelWarning
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,19 +59,11 @@ def _probabilities(
         table.values(terms, kept, kept)
     if faults:
         raise DataError(*faults)
-    proba = np.zeros((len(kept), len(model.classes)))
-    if not kept.any():
-        return kept, proba
     own = pl.DataFrame({term.name: frame[spelt[term.name]] for term in variables} or frame)
-    given = reading.arrays(
-        model,
+    proba = model.predict_proba(
         own,
         offset=frame[spelt[offset]] if offset else None,
-        outcome=False,
         missing="drop" if options.drop_missing else "error",
         unseen=options.unseen,
     )
-    if given.unseen:
-        warnings.warn(UnseenLevelWarning(dict(given.unseen)), stacklevel=1)
-    offsets = given.rows.offset if given.columns.has_offset else None
-    return kept, model.predict_proba(given.rows.X, offset=offsets)
+    return kept, proba

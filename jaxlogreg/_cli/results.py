@@ -35,6 +35,7 @@ class Results(NamedTuple):
             chosen = (
                 f"Chosen: l1 {self.path.l1[self.chosen]:.6g}, l2 {self.path.l2[self.chosen]:.6g}"
             )
+            chosen += ". To refit with them, add --standardize." * self.path.standardize
             lines = [repr(self.path), chosen, "", *lines]
         return "\n".join(lines)
 
@@ -55,7 +56,11 @@ class Results(NamedTuple):
         if self.path is not None:
             result["cv"] = {
                 key: getattr(self.path, key).tolist() for key in ("l1", "l2", "cv_loss", "cv_se")
-            } | {"standardize": self.path.standardize, "chosen_index": self.chosen}
+            } | {
+                "standardize": self.path.standardize,
+                "chosen_index": self.chosen,
+                "n_left_out": self.path.n_left_out,
+            }
         return json.dumps(result, indent=1)
 
 

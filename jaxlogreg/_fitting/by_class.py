@@ -23,7 +23,7 @@ def shaped(source: Any, likelihood: Likelihood, has_offset: bool) -> Any:
 
     def adjusted(rows: Rows) -> Rows:
         if isinstance(likelihood, Custom) and not has_tracer(rows.y):
-            _require_positions(likelihood, rows.y)
+            _require_positions(likelihood, rows.y, rows.weight)
         offset = inputs.per_logit(rows.offset, likelihood.shape) if has_offset else rows.offset
         return rows._replace(offset=offset)
 
@@ -48,7 +48,8 @@ def weighted(
         factors = _listed(class_weight, classes)
     elif isinstance(class_weight, str) and class_weight == "balanced":
         totals = over_hosts(_totals(source, len(classes), labels))
-        factors = totals.sum() / len(classes) / namespace(totals).where(totals > 0, totals, np.inf)
+        mean = totals.sum() / (totals > 0).sum()
+        factors = mean / namespace(totals).where(totals > 0, totals, np.inf)
     else:
         raise ValueError(
             f"class_weight is {class_weight!r}. Pass 'balanced', or a mapping from class to weight."
@@ -57,8 +58,8 @@ def weighted(
     return source.mapped(jax.jit(change) if source.traits.traceable else change)
 
 
-def _require_positions(likelihood: Custom, y: Array) -> None:
-    if (bad := likelihood.is_bad_label(y)).any():
+def _require_positions(likelihood: Custom, y: Array, weight: Array) -> None:
+    if (bad := likelihood.is_bad_label(y) & (has_tracer(weight) or weight > 0)).any():
         K = likelihood.shape[0]
         remedy = f"Your loss gets y unchanged, so number the {K} classes from 0 to {K - 1}."
         raise DataError(Fault(f"holds {float(y[bad.argmax()]):g}", remedy, "y"))
@@ -99,7 +100,8 @@ def _totals(source: Any, K: int, labels: np.ndarray | None) -> Array:
     def of(y: Array, weight: Array) -> Array:
         _require_shares(y, K)
         counter = Binary() if K == 2 and y.ndim == 1 else Multinomial(K)
-        return counter.class_weights(_outcomes(y, labels), weight)
+        y = _outcomes(y, labels)
+        return counter.class_weights(y if y.ndim == 2 else y.clip(0, K - 1), weight)
 
     if source.traits.traceable:
         return to_host(jax.jit(of)(source.rows.y, source.rows.weight))
@@ -115,10 +117,10 @@ def _reweighted(factors: Array, labels: np.ndarray | None, keeps_y: bool, rows: 
         shares = y.astype(factors.dtype)
         total = row_sums(shares)[:, 0]  # The caller's own loss may have rows of no class.
         factor = xp.where(total == 0, 1, matmul(shares, factors) / xp.where(total == 0, 1, total))
-        y = y * factors / factor[:, None]
+        y = y * factors / xp.where(factor == 0, 1, factor)[:, None]
     elif len(factors) == 2:
         factor = (1 - y) * factors[0] + y * factors[1]
         y = y * factors[1] / xp.where(factor == 0, 1, factor)
     else:
-        factor = xp.asarray(factors)[y.astype(np.int32)]
+        factor = xp.asarray(factors)[y.astype(np.int32).clip(0, len(factors) - 1)]
     return rows._replace(y=rows.y if keeps_y else y, weight=rows.weight * factor)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg._arrays import Array
 from jaxlogreg._errors import Fault
 from jaxlogreg._input.tables import Columns
 from jaxlogreg._sources.source import Source
@@ -34,20 +35,29 @@ class Suspect(NamedTuple):
 def separation_error(
     source: Source,
     infinite: np.ndarray,
+    aliased: Array,
     columns: Columns,
     classes: np.ndarray,
     has_intercept: bool,
     firth_works: bool,
 ) -> SeparationError:
-    """Return the error, given which of the intercept and the columns have infinite estimates."""
-    names = [("intercept", *columns.names)[j] for j in np.flatnonzero(infinite)]
-    suspects = [s for s in _suspects(columns) if infinite[1:][s.coded].all()]
+    """Return the error, given which of the intercept and the columns have infinite estimates.
+
+    An `aliased` column was held at 0, so the others have run away in its place.
+    """
+    is_suspect = infinite[1:] | aliased
+    suspects = [s for s in _suspects(columns) if is_suspect[s.coded].all()]
     lows, highs = _ranges(source, suspects, len(classes))
     findings = [
         _finding(suspect, low, high, shown_classes(classes), has_intercept)
         for suspect, low, high in zip(suspects, lows, highs, strict=True)
     ]
     ranked = sorted(filter(None, findings), key=lambda finding: finding[0])
+    guilty = [suspect for suspect, finding in zip(suspects, findings, strict=True) if finding]
+    blamed = np.isin(range(len(infinite)), [1 + j for suspect in guilty for j in suspect.coded])
+    if (blamed & ~infinite).any():  # Under complete separation, all still take part.
+        infinite = blamed | (infinite & (ranked[0][0] == 0))
+    names = [("intercept", *columns.names)[j] for j in np.flatnonzero(infinite)]
     culprits = [text for _, text in ranked[:MOST_CULPRITS]]
     if len(ranked) > MOST_CULPRITS:
         culprits.append(f"The same goes for {len(ranked) - MOST_CULPRITS} more.")
@@ -61,7 +71,6 @@ def separation_error(
         f"{' '.join(culprits)} The {len(classes)} classes are separated, so the estimate is "
         f"infinite for {listed(names)}"
     )
-    guilty = [suspect for suspect, finding in zip(suspects, findings, strict=True) if finding]
     python, shell = (_remedy(classes, guilty, firth_works, shell) for shell in (False, True))
     return SeparationError(names, Fault(problem, python, shell_remedy=shell))
 

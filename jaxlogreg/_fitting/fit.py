@@ -9,18 +9,19 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._fitting import by_class, intake, ordinary, transformed
+from jaxlogreg._fitting import absent, by_class, intake, ordinary, transformed
 from jaxlogreg._fitting.options import Options
 from jaxlogreg._fitting.plan import Plan
 from jaxlogreg._fitting.problem import Outcome, Problem, Solution
 from jaxlogreg._fitting.standardize import deviations
 from jaxlogreg._input import labels, tables
 from jaxlogreg._input.batches import Stream
+from jaxlogreg._model import standardized
 from jaxlogreg._model.model import Model
 from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced, usual_promotion
 from jaxlogreg._sources import hosts, placement
-from jaxlogreg._status import AliasWarning, ConvergenceWarning, listed
+from jaxlogreg._status import AliasWarning, ConvergenceWarning, listed, require_flag
 
 
 def fit(
@@ -29,7 +30,7 @@ def fit(
     *,
     l2: Any = 0.0,
     l1: Any = 0.0,
-    standardize: bool = False,
+    standardize: bool | None = None,
     sample_weight: Any = None,
     class_weight: Any = None,
     offset: Any = None,
@@ -61,7 +62,8 @@ def fit(
         l2: The ridge penalty, one number or one per column. It is scikit-learn's 1 / C.
         l1: The lasso penalty, likewise. Coefficients that it removes are exactly 0.
         standardize: Penalise each coefficient in units of its column's weighted standard
-            deviation, as glmnet does. Results are still in your own units.
+            deviation. Results are still in your own units. It is the default only for a penalty
+            that is taken from a standardised path.
         sample_weight: How many times each row counts, shape (n,).
         class_weight: "balanced", or a mapping from class to weight, as in scikit-learn.
         offset: A known term added to each logit: shape (n,), or (n, K) for K classes.
@@ -71,7 +73,8 @@ def fit(
         inverse_link: With `loss`, the function from a logit to a probability.
         firth: Add Firth's penalty, which gives finite estimates under separation.
         missing: "drop" leaves out the rows that have a missing value, and counts them.
-        n_classes: For `loss`, or if y is traced and has more than two classes, numbered from 0.
+        n_classes: Fixes the classes, numbered from 0. One with no weight gets probability 0. It is
+            needed for a `loss` of several logits, and for a traced y of more than two classes.
         solver: "auto", "newton", "lbfgs", a `GradientAscent`, an optax optimizer, or an `Optax`.
         tol: The relative objective gap to stop at; by default 1e-16, or 1e-9 in float32.
         max_iter: Stop after this many steps, with a warning, converged or not.
@@ -89,22 +92,24 @@ def fit(
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """
+    standardize = standardized.resolved(standardize, l1, l2)
     options = Options(
-        l2,
-        l1,
-        fit_intercept,
-        loss,
-        inverse_link,
-        n_classes,
-        solver,
-        tol,
-        max_iter,
-        init,
-        firth,
-        missing,
-        standardize,
-        class_weight,
+        l2=l2,
+        l1=l1,
+        fit_intercept=fit_intercept,
+        loss=loss,
+        inverse_link=inverse_link,
+        n_classes=n_classes,
+        solver=solver,
+        tol=tol,
+        max_iter=max_iter,
+        init=init,
+        firth=firth,
+        missing=missing,
+        standardize=False if standardize is None else standardize,
+        class_weight=class_weight,
     )
+    require_flag("across_hosts", across_hosts)
     with hosts.failing_together() if across_hosts else contextlib.nullcontext(), usual_promotion():
         options.require_readable()
         if is_traced():
@@ -114,7 +119,14 @@ def fit(
                     "Sparse matrices (on the CPU), streams, across_hosts, firth and missing='drop' "
                     "work only outside jit, vmap and grad. Call fit outside the transform."
                 )
-            arrays = tables.arrays(X, y, sample_weight, offset, fit_intercept=fit_intercept)
+            arrays = tables.arrays(
+                X,
+                y,
+                sample_weight,
+                offset,
+                fit_intercept=fit_intercept,
+                penalties=options.penalties,
+            )
             return _fit_traced(arrays, options.following(arrays.columns))
         model, shortfall = fit_quietly(X, y, sample_weight, offset, options, across_hosts)
     warn_of(model, shortfall)
@@ -155,6 +167,8 @@ def _fit_ordinary(
     problem = options.problem(data.columns, data.likelihood, data.narrow)
     if across_hosts:
         _require_same_options(problem, options)
+    problem = absent.left_out(problem, data.has_weight)
+    data = data._replace(source=absent.renumbered(data.source, problem.is_present))
     if options.standardize:
         with ordinary.solving():
             problem = problem.in_units(deviations(data.source, problem))

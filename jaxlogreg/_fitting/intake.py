@@ -24,14 +24,13 @@ from jaxlogreg._sources.host import Host
 from jaxlogreg._sources.source import Source
 from jaxlogreg._sources.sparse import Sparse
 
-Encode = Callable[[np.ndarray], np.ndarray]
-
 
 class Data(NamedTuple):
     """The data of an ordinary call, with every value but those of X checked.
 
     Attributes:
         narrow: For each coded column, whether the caller's was float32 or narrower.
+        has_weight: For each class, whether any row of positive weight has a share in it.
     """
 
     source: Source
@@ -40,6 +39,7 @@ class Data(NamedTuple):
     likelihood: Likelihood
     n_dropped: int | None
     narrow: np.ndarray
+    has_weight: np.ndarray
 
 
 def gathered(X: Any, y: Any, sample_weight: Any, offset: Any, options: Options) -> Arrays | Stream:
@@ -54,7 +54,8 @@ def gathered(X: Any, y: Any, sample_weight: Any, offset: Any, options: Options) 
             sample_weight,
             offset,
             missing=options.missing,
-            fit_intercept=bool(options.fit_intercept),
+            fit_intercept=options.fit_intercept,
+            penalties=options.penalties,
             may_be_sparse=not _needs_tracing(options),
             may_stay=True,
         )
@@ -78,7 +79,9 @@ def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -
     has_classes, parts = options.loss is None, []
     make_source: Callable[..., Any]
     if isinstance(given, Stream):
-        census = batches.Census(given, has_classes, bool(options.fit_intercept))
+        census = batches.Census(
+            given, has_classes, options.fit_intercept, penalties=options.penalties
+        )
         parts = [(census.columns, summary, census.narrow) for summary in census.labels]
         make_source = census.source
     else:
@@ -106,7 +109,7 @@ def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -
     if len({part.layout for part in columns}) > 1:
         raise ValueError(f"The processes' data differ: {columns}. Give each the same columns.")
     summary = labels.merged(list(summaries), has_classes)
-    classes = labels.classes_of(summary, has_classes)
+    classes = labels.classes_of(summary, has_classes, options.n_classes)
     encode = functools.partial(_outcomes, classes=classes, has_classes=has_classes)
     n_rows = census.n_rows if isinstance(given, Stream) else len(rows.y)
     n_rows = _over_hosts(n_rows) if across_hosts else n_rows
@@ -118,15 +121,18 @@ def read(given: Arrays | Stream, options: Options, across_hosts: bool = False) -
     source = by_class.weighted(source, likelihood, classes, options.class_weight, pooled)
     source = hosts.AcrossHosts(source) if across_hosts else source
     n_dropped, narrow = getattr(given, "n_dropped", None), np.any(narrows, axis=0)
-    return Data(source, columns[0], classes, likelihood, n_dropped, narrow)
+    has_weight = labels.have_weight(summary, classes)
+    return Data(source, columns[0], classes, likelihood, n_dropped, narrow, has_weight)
 
 
 def _over_hosts(counts: Any) -> Any:
     return sum(hosts.exchange("counts", counts))
 
 
-def _outcomes(y: Array, classes: np.ndarray, has_classes: bool) -> Array:
-    return (labels if isinstance(y, np.ndarray) else on_device).outcomes(y, classes, has_classes)
+def _outcomes(y: Array, weight: Array, classes: np.ndarray, has_classes: bool) -> Array:
+    coder = labels if isinstance(y, np.ndarray) else on_device
+    weight = np.asarray(weight) if coder is labels else weight
+    return coder.outcomes(y, weight, classes, has_classes)
 
 
 def _needs_tracing(options: Options) -> bool:
@@ -135,9 +141,12 @@ def _needs_tracing(options: Options) -> bool:
 
 
 def in_memory(
-    given: Arrays, options: Options, encode: Encode, n_columns: int, n_logits: int
+    given: Arrays, options: Options, encode: labels.Encode, n_columns: int, n_logits: int
 ) -> Source:
-    rows, names = given.rows._replace(y=encode(given.rows.y)), given.columns.names
+    rows, names = (
+        given.rows._replace(y=encode(given.rows.y, given.rows.weight)),
+        given.columns.names,
+    )
     X = rows.X if len(rows.y) else np.zeros((0, n_columns))
     if sparse.issparse(X):
         require_finite("X", X, names)

@@ -20,6 +20,7 @@ from jaxlogreg._arrays import (
     to_host,
     triangular_solve,
 )
+from jaxlogreg._fitting import absent
 from jaxlogreg._fitting.plan import MOST_UNPENALISED, Plan
 from jaxlogreg._fitting.problem import Outcome, Problem, Task
 from jaxlogreg._fitting.separation import can_separate
@@ -31,7 +32,7 @@ from jaxlogreg._objective.objective import Objective
 from jaxlogreg._objective.statistics import Moments, PlainGram
 from jaxlogreg._solvers import display
 from jaxlogreg._solvers.choices import GradientAscent
-from jaxlogreg._solvers.first_order import Ascent, Goal, OptaxSolver
+from jaxlogreg._solvers.first_order import Ascent, Goal, NeedsDenseError, OptaxSolver
 from jaxlogreg._solvers.loop import HISTORY, Progress, goes_on, iterate
 from jaxlogreg._solvers.monitor import Monitored
 from jaxlogreg._solvers.state import RUNNING, State
@@ -138,9 +139,17 @@ def optimise(
 
 
 def estimator(problem: Problem) -> Callable[[Objective, Array], tuple[Array, Array]]:
-    """Return the method that gives the intercept and coefficients to report."""
+    """Return the function that gives the intercept and coefficients to report. It is a pytree."""
     is_literal = problem.optimizer is not None and problem.optimizer.is_literal
-    return Objective.to_raw if is_literal else Objective.estimates
+    method = jax.tree_util.Partial(Objective.to_raw if is_literal else Objective.estimates)
+    return jax.tree_util.Partial(_reported, method, problem.is_present)
+
+
+def _reported(
+    method: Callable[..., Any], is_present: Array, objective: Objective, point: Array
+) -> tuple[Array, Array]:
+    intercept, coef = method(objective, point)
+    return absent.put_back(intercept, coef, is_present)
 
 
 def _solver(problem: Problem, task: Task, view: View, goal: Goal) -> Any:
@@ -162,11 +171,11 @@ def _solver(problem: Problem, task: Task, view: View, goal: Goal) -> Any:
     )
     if choice.monitor is None:
         return solver
-    return Monitored(solver, choice.monitor, partial(estimator(problem), view.objective))
+    return Monitored(solver, choice.monitor, estimator(problem), view.objective)
 
 
 def _unavailable(point: Array, index: Array | None) -> NoReturn:
-    raise ValueError(
+    raise NeedsDenseError(
         "Minibatches and optax's line searches need X as one dense array. For these data, use "
         "solver='auto', 'lbfgs', or an optimizer without them."
     )

@@ -14,6 +14,7 @@ from jaxlogreg._fitting.conditioning import rounding
 from jaxlogreg._fitting.plan import Plan, Request, Shape, choose
 from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._input import inputs, labels, penalties
+from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.tables import Columns
 from jaxlogreg._likelihoods.binary import Binary
 from jaxlogreg._likelihoods.custom import Custom
@@ -25,6 +26,7 @@ from jaxlogreg._model.schema import Schema
 from jaxlogreg._solvers.choices import GradientAscent, Optax
 from jaxlogreg._solvers.monitor import Monitor
 from jaxlogreg._sources.source import Source
+from jaxlogreg._status import require_flag
 
 
 class Options(NamedTuple):
@@ -45,8 +47,14 @@ class Options(NamedTuple):
     standardize: Any = False
     class_weight: Any = None
 
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties(self.l1, self.l2)
+
     def require_readable(self) -> None:
-        """Check the options that decide how y is read."""
+        """Check the options that decide how the data are read."""
+        for name in ("fit_intercept", "standardize", "firth"):
+            require_flag(name, getattr(self, name))
         if self.loss is not None and not callable(self.loss):
             raise ValueError(f"loss is {self.loss!r}. Pass a function, loss(logit, y).")
         if self.n_classes is not None and not (
@@ -85,9 +93,6 @@ class Options(NamedTuple):
         narrow: np.ndarray,
         transformed: bool = False,
     ) -> Problem:
-        for name in ("fit_intercept", "standardize"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} is {getattr(self, name)!r}. Pass True or False.")
         if not columns.width and not self.fit_intercept:
             raise ValueError(
                 "X has no columns and fit_intercept is False: there is nothing to fit."
@@ -213,6 +218,9 @@ def _start(init: Any, shape: tuple[int, ...], transformed: bool) -> tuple[Array,
             f"init has coefficients of shape {coef.shape}, but they must be {shape}. Pass a "
             "model of the same columns, an (intercept, coef) pair, or the coefficients alone."
         )
+    if intercept.ndim:  # A class that was absent from the last fit starts as the rarest.
+        xp, is_absent = namespace(intercept), intercept == -np.inf
+        intercept = xp.where(is_absent, xp.where(is_absent, np.inf, intercept).min(), intercept)
     if not transformed and not np.isfinite(np.append(intercept, coef)).all():
         raise ValueError("init has a value that is NaN or infinite. Pass finite numbers, or None.")
     return intercept, coef

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg._fitting import ties
 from jaxlogreg._fitting.culprits import separation_error
 from jaxlogreg._fitting.intake import Data
 from jaxlogreg._fitting.optimizers import View, estimator
@@ -42,10 +43,10 @@ def outcome(
     size = len(problem.l2) * int(np.prod(problem.likelihood.shape))
     with solving(plan.forms_hessian and size > LARGE_FACTOR):
         end = solve(plan, problem, data.source, verdict, last)
-        status = Status(end.progress.status)
+        status = Status(int(end.progress.status))
         separation = _separation(problem, data, end) if status == Status.SEPARATED else None
-    if status == Status.CONVERGED:
-        return end, ""
+        if status == Status.CONVERGED:
+            return ties.shortest(end) if data.columns.has_shrunk_levels else end, ""
     if problem.optimizer is not None:
         remedy = "Or try another learning rate, or solver='auto'."
         return end, str(separation or f"{status.message} {remedy}")
@@ -92,7 +93,7 @@ def solution(problem: Problem, end: Outcome) -> Solution:
             nll = objective.ask(end.task.source, Gradient, point).value
         intercept, coef = estimator(problem)(objective, point)
     free = objective.basis.free
-    ending = Status(status), np.float64(nll), int(n_iter), history, end.monitored
+    ending = Status(int(status)), np.float64(nll), int(n_iter), history, end.monitored
     return Solution(intercept, coef, free, *ending)
 
 
@@ -101,6 +102,14 @@ def _separation(problem: Problem, data: Data, end: Outcome) -> SeparationError:
     is_plain = problem.optimizer is None and not problem.penalised.any() and len(data.classes) == 2
     # Firth's summary rests on a likelihood, which weights that are not counts do not give.
     firth_works = is_plain and n > d and end.task.totals.weight % 1 == 0
+    classes = data.classes if problem.is_present is None else data.classes[problem.is_present]
+    aliased = ~(end.inner or end).task.objective.basis.free[1:] if end.span is None else False
     return separation_error(
-        data.source, end.infinite, data.columns, data.classes, problem.fit_intercept, firth_works
+        data.source,
+        end.infinite,
+        aliased,
+        data.columns,
+        classes,
+        problem.fit_intercept,
+        firth_works,
     )

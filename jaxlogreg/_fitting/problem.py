@@ -20,6 +20,7 @@ class Problem(NamedTuple):
         init: The intercept and coefficients to start from, if the caller gave them.
         optimizer: The caller's own `GradientAscent` or `Optax`, if any.
         fault: The status that bad values have earned already, or `RUNNING`.
+        is_present: Which of the caller's classes the likelihood has; None if it has all.
     """
 
     likelihood: Likelihood
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
     tol: Array
     max_iter: Array
     fault: Array = RUNNING.value
+    is_present: Array = None
 
     @property
     def penalised(self) -> Array:

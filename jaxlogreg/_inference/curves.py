@@ -10,7 +10,7 @@ from jaxlogreg._inference.aliases import NOT_ESTIMABLE
 from jaxlogreg._inference.averages import Population
 from jaxlogreg._inference.inference import Inference
 from jaxlogreg._inference.report import Result, Table, first_rows
-from jaxlogreg._input.cells import spelt
+from jaxlogreg._input.cells import matches, spelt
 from jaxlogreg._model import structure
 from jaxlogreg._model.model import Model
 from jaxlogreg._status import listed
@@ -104,8 +104,8 @@ def _checked(population: Population, values: Any) -> np.ndarray:
     if not given:
         raise ValueError("values is empty. Pass some, or leave it out.")
     if population.levels:
-        levels = list(map(spelt, given))
-        if unknown := [level for level in levels if level not in population.levels]:
+        levels = matches(given, map(str, population.levels))
+        if unknown := [spelt(v) for v, level in zip(given, levels, strict=True) if level is None]:
             raise ValueError(
                 f"{name!r} has no level {listed(unknown)}. It has {listed(population.levels)}."
             )

@@ -9,6 +9,7 @@ from scipy import special
 from jaxlogreg._inference.inference import Inference
 from jaxlogreg._inference.report import MOST_ROWS, Result, Table, cells
 from jaxlogreg._inference.whitened import Block, Whitened
+from jaxlogreg._input.indexes import index_of
 
 FULL_LEVERAGE = 1 - 1e-9  # Leverages are known to about 11 digits.
 
@@ -22,22 +23,29 @@ class Diagnostics(Result):
     Attributes:
         leverage: The diagonal of the hat matrix. It adds up to the number of estimates.
         cooks_distance: NaN also where the leverage is 1.
+        index: That of the rows, if they came in a pandas frame.
     """
 
     leverage: np.ndarray
     cooks_distance: np.ndarray
     deviance_residual: np.ndarray
     pearson_residual: np.ndarray
+    index: Any
+
+    def _index(self) -> Any:
+        return self.index
 
     def _columns(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: values for name, values in vars(self).items() if name != "index"}
 
     def _table(self) -> Table:
         shown = np.argsort(-self.cooks_distance, kind="stable")[:MOST_ROWS]
         numbers = [(name, cells(values[shown])) for name, values in self._columns().items()]
         title = f"The {len(shown)} most influential of {len(self.leverage):,} rows"
-        note = "Rows are counted from 0; to_frame() has them all, in order."
-        return Table(title, [("row", cells(shown, "d")), *numbers], [note])
+        rows = list(map(str, shown if self.index is None else self.index[shown]))
+        how = "are counted from 0" if self.index is None else "go by the frame's index"
+        note = f"Rows {how}; to_frame() has them all, in order."
+        return Table(title, [("row", rows), *numbers], [note])
 
 
 def of_rows(inference: Inference) -> Diagnostics:
@@ -48,7 +56,9 @@ def of_rows(inference: Inference) -> Diagnostics:
     used = np.concatenate([rows.weight > 0 for rows in fit.data.source.chunks()])
     values = np.full((4, len(used)), np.nan)
     values[:, used] = np.hstack([_of_block(fit, block) for block in fit.blocks()])
-    return Diagnostics(*values)
+    leverage, cooks, deviance, pearson = values
+    index = None if fit.data.given is None else index_of(fit.data.given.X)
+    return Diagnostics(leverage, cooks, deviance, pearson, index)
 
 
 def _of_block(fit: Whitened, block: Block) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxlogreg._inference.report import Result, Table, cells, limit_columns
 from jaxlogreg._inference.scored import Scored, scored
 from jaxlogreg._inference.summarize import require_level, summarize
 from jaxlogreg._inference.tally import are_whole
-from jaxlogreg._model.model import Model
+from jaxlogreg._model.model import Model, require_model
 from jaxlogreg._status import ConvergenceError, SeparationError
 
 MEASURES = {
@@ -91,6 +91,8 @@ def evaluate(
     offset: Any = None,
     weights: str | None = None,
     level: float = 0.95,
+    unseen: str = "error",
+    missing: str | None = None,
 ) -> Evaluation:
     """Return the AUC, the Brier score, the log loss and the calibration of a model on any rows.
 
@@ -100,15 +102,18 @@ def evaluate(
             the model was fitted with.
         weights: As for `summarize`.
         level: The intervals' coverage.
+        unseen: As for the predict methods.
+        missing: "drop" leaves out the rows with a missing value. By default, as in the fit.
 
     Example:
         >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
         >>> evaluate(fit(X, y), X, y).auc
         0.8125
     """
+    require_model(model, "evaluate")
     method.require_known(None, None, weights)
     require_level(level)
-    rows = scored(model, X, y, sample_weight, offset)
+    rows = scored(model, X, y, sample_weight, offset, unseen, missing)
     is_binary = rows.logits.ndim == 1
     shares = np.c_[1 - rows.y, rows.y] if is_binary else rows.y
     may_be_counts = are_whole(rows.weight) or bool((shares % 1).any())
@@ -145,7 +150,9 @@ def evaluate(
         auc_se=area.se,
         auc_interval=np.array([area.lower, area.upper]),
         brier=float(np.average(squared, weights=rows.weight)),
-        log_loss=float(np.average(-(shares * log_p).sum(axis=1), weights=rows.weight)),
+        log_loss=float(
+            np.average(-(shares * np.where(shares > 0, log_p, 0)).sum(axis=1), weights=rows.weight)
+        ),
         calibration_intercept=intercept.value,
         calibration_intercept_interval=np.array([intercept.lower, intercept.upper]),
         calibration_slope=slope.value,

@@ -85,7 +85,14 @@ def _require_optimum(model: Model, fit: Whitened) -> None:
     nll = fit.unit * fit.nll
     # A float32 fit has no more than 7 digits.
     precision = 1e-4 if np.asarray(model.coef).dtype == np.float32 else NLL_PRECISION
-    if not abs(nll - model.nll) <= precision * nll:
+    is_same = abs(nll - model.nll) <= precision * nll
+    if not is_same and model.schema.class_weighted:
+        raise ValueError(
+            "The model was fitted with class_weight, which distorts its likelihood. Fit without "
+            "it or, if the classes were sampled at different rates, pass summarize each row's "
+            "weight times its class's as sample_weight."
+        )
+    if not is_same:
         raise OtherDataError(f"their nll is {nll:.9g}, and the model's {model.nll:.9g}")
     if not np.linalg.norm(fit.optimum.gradient) < 0.01:  # In standard errors.
         raise OtherDataError("its estimates are not their optimum, unless tol was loose")

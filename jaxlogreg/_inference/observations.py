@@ -26,8 +26,8 @@ class OtherDataError(ValueError):
     def __str__(self) -> str:
         return (
             f"These are not the data that the model was fitted on: {self.args[0]}. Pass the same "
-            "X, y, sample_weight and offset as to fit; any class_weight must be part of "
-            "sample_weight. To judge the model on other rows, use jlr.evaluate."
+            "X, y, sample_weight and offset as to fit. To judge the model on other rows, use "
+            "jlr.evaluate."
         )
 
 
@@ -59,7 +59,7 @@ def read(
     model: Model, X: Any, y: Any, sample_weight: Any, offset: Any, cluster: Any
 ) -> Observations:
     """Return the caller's data, checked. X stays where it is."""
-    groups, given = None, None
+    groups, given, arrays = None, None, None
     if isinstance(X, Stream):
         if cluster is not None:
             raise ValueError(
@@ -82,7 +82,10 @@ def read(
     likelihood = Binary() if K == 2 else Multinomial(K)
     source = by_class.shaped(source, likelihood, model.schema.columns.has_offset)
     tallies = (Tally.of(likelihood, rows) for rows in weighted_rows(source))
-    return Observations(source, likelihood, functools.reduce(Tally.merge, tallies), groups, given)
+    tally = functools.reduce(Tally.merge, tallies)
+    if arrays is not None and arrays.trials is not None:
+        tally = tally.with_trials(arrays.rows.y, arrays.rows.weight, arrays.trials)
+    return Observations(source, likelihood, tally, groups, given)
 
 
 def weighted_rows(source: Source) -> Iterator[Rows]:
@@ -101,7 +104,7 @@ def streamed(model: Model, stream: Stream, y: Any, sample_weight: Any, offset: A
     census = Census(stream, True, model.schema.fit_intercept, model.schema.columns.terms)
     _require_weight(any(summary.counted.any() for summary in census.labels))
     _require_same_columns(model, census.columns)
-    _outcomes(model, census.labels[0].values)
+    _outcomes(model, census.labels[0].values, census.labels[0].counted)
     return census.source(functools.partial(_outcomes, model), *_shape(model))
 
 
@@ -120,9 +123,9 @@ def _shape(model: Model) -> tuple[int, int]:
     return model.schema.columns.width, np.size(model.intercept)
 
 
-def _outcomes(model: Model, y: np.ndarray) -> np.ndarray:
+def _outcomes(model: Model, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
     try:
-        return labels.outcomes(y, model.classes, has_classes=True)
+        return labels.outcomes(y, weight, model.classes, has_classes=True)
     except ValueError as error:
         raise OtherDataError("y has other classes") from error
 

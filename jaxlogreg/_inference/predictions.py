@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from jaxlogreg._errors import DataError
 from jaxlogreg._inference.aliases import NOT_ESTIMABLE
 from jaxlogreg._inference.inference import Inference
-from jaxlogreg._inference.report import Result, Table, first_rows
+from jaxlogreg._inference.report import MOST_ROWS, Result, Table, first_rows
 from jaxlogreg._inference.whitened import against_first
-from jaxlogreg._model import reading, structure
+from jaxlogreg._input.indexes import index_of
+from jaxlogreg._model import structure
 from jaxlogreg._sources.host import BLOCK_BYTES
 
 
@@ -22,6 +22,7 @@ class Predictions(Result):
     Attributes:
         outcome: What the probability is of, in words.
         se: That of the probability.
+        index: That of the rows, if they came in a pandas frame.
     """
 
     classes: tuple[Any, ...]
@@ -32,6 +33,11 @@ class Predictions(Result):
     lower: np.ndarray
     upper: np.ndarray
     notes: tuple[str, ...]
+    index: Any
+
+    def _index(self) -> Any:
+        is_long = self.index is not None and len(self.classes) > 2
+        return self.index.repeat(len(self.classes)) if is_long else self.index
 
     def _columns(self) -> dict[str, Any]:
         numbers = {n: getattr(self, n).ravel() for n in ("probability", "se", "lower", "upper")}
@@ -43,18 +49,15 @@ class Predictions(Result):
     def _table(self) -> Table:
         columns = self._columns()
         rows = columns.pop("row", range(len(self.probability)))
+        rows = (rows if self.index is None else self._index())[:MOST_ROWS]
         title = f"Probability of {self.outcome}, with {100 * self.level:g}% intervals"
         return first_rows(title, {"row": list(map(str, rows)), **columns}, self.notes)
 
 
-def for_rows(inference: Inference, new: Any, offset: Any) -> Predictions:
+def for_rows(inference: Inference, new: Any, offset: Any, unseen: str, missing: str) -> Predictions:
     model = inference.model
-    try:
-        given = reading.arrays(model, new, offset=offset, outcome=False, missing="error")
-        X, offset = given.rows.X, given.rows.offset if given.columns.has_offset else None
-        logits = np.asarray(model.coded_logits(X, offset))
-    except DataError as error:
-        raise error.without_drop() from None
+    given, logits = model.scored(new, offset, unseen, missing)
+    X, logits = given.X, np.asarray(logits)
     logits = against_first(logits[:, None] if logits.ndim == 1 else logits)
     K = logits.shape[1]
     log_odds, se = np.empty((2, *logits.shape))
@@ -69,9 +72,11 @@ def for_rows(inference: Inference, new: Any, offset: Any) -> Predictions:
     if K == 2:
         log_odds, se = log_odds[:, 1], se[:, 1]
 
-    probability, reach = special.expit(log_odds), inference.critical * se
     notes = [f"Standard errors: {inference.errors}. Intervals: Wald, on the logit scale."]
-    notes += [NOT_ESTIMABLE] * bool(np.isnan(probability).any())
+    notes += [NOT_ESTIMABLE] * bool(np.isnan(log_odds).any())
+    notes += ["Blank (NaN): the row has a missing value."] * (not given.kept.all())
+    log_odds, se = given.in_place(log_odds), given.in_place(se)
+    probability, reach = special.expit(log_odds), inference.critical * se
     return Predictions(
         classes=model.schema.classes,
         outcome=structure.class_names(model)[1] if K == 2 else "each class",
@@ -81,6 +86,7 @@ def for_rows(inference: Inference, new: Any, offset: Any) -> Predictions:
         lower=special.expit(log_odds - reach),
         upper=special.expit(log_odds + reach),
         notes=tuple(notes),
+        index=index_of(new),
     )
 
 

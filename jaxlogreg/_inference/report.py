@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlogreg._input.indexes import index_of
 from jaxlogreg._status import printable
 
 MOST_ROWS = 10  # Of a result with an entry for each row of the data. It is polars' limit too.
@@ -76,10 +77,15 @@ class Result(ABC):
     def _columns(self) -> dict[str, Any]:
         """Return the columns of the data frame."""
 
+    def _index(self) -> Any:
+        """Return the caller's pandas index, for a result that has a line for each row."""
+        return None
+
     def to_frame(self, backend: Any = None) -> Any:
         """Return the table as a frame of "pandas", the default if it is installed, or "polars"."""
         backend = backend or ("pandas" if importlib.util.find_spec("pandas") else "polars")
-        return nw.from_dict(self._columns(), backend=backend).to_native()
+        frame, index = nw.from_dict(self._columns(), backend=backend).to_native(), self._index()
+        return frame if index is None or index_of(frame) is None else frame.set_axis(index)
 
     def to_markdown(self) -> str:
         """Return the printed table as Markdown."""
@@ -148,7 +154,7 @@ def limit_columns(level: float, lower: Any, upper: Any) -> list[tuple[str, list[
 
 def first_rows(title: str, columns: dict[str, Any], notes: Sequence[str]) -> Table:
     """Return the start of a table that may be as long as the data. Labels come first."""
-    n = len(next(iter(columns.values())))
+    n = max(map(len, columns.values()))
     shown = [
         (name, values[:MOST_ROWS] if isinstance(values, list) else cells(values[:MOST_ROWS]))
         for name, values in columns.items()

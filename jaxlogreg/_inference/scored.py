@@ -1,10 +1,10 @@
 """Any rows' logits under a model, beside their outcomes and weights."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._errors import DataError
 from jaxlogreg._inference import observations
 from jaxlogreg._inference.observations import OtherDataError
 from jaxlogreg._input import inputs, labels
@@ -12,6 +12,7 @@ from jaxlogreg._input.batches import Stream
 from jaxlogreg._model import reading
 from jaxlogreg._model.model import Model
 from jaxlogreg._objective.rows import joined
+from jaxlogreg._status import UnseenLevelWarning
 
 
 class Scored(NamedTuple):
@@ -29,26 +30,27 @@ class Scored(NamedTuple):
 
 
 def scored(
-    model: Model, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None
+    model: Model, X: Any, y: Any, sample_weight: Any, offset: Any, unseen: str, missing: str | None
 ) -> Scored:
     """Return the rows, read as the model's own were. The vectors default to its columns."""
-    if np.ndim(model.status) or not np.isfinite(model.coef).all():
-        raise ValueError("Only one fit, with finite coefficients, can be evaluated.")
+    if not np.isfinite(model.coef).all():
+        raise ValueError(f"Only a fit with finite coefficients can be evaluated. {model.message}")
     if len(model.classes) < 2:
         raise ValueError("This model's y did not hold classes, so it gives no probabilities.")
     if isinstance(X, Stream):
+        if unseen != "error" or missing not in (None, "error"):
+            raise ValueError("unseen and missing are for one table in memory. Mend each batch.")
         return _streamed(model, X, y, sample_weight, offset)
-    try:
-        given = reading.arrays(model, X, y, sample_weight, offset)
-    except DataError as error:
-        raise error.without_drop() from None
+    given = reading.arrays(model, X, y, sample_weight, offset, missing=missing, unseen=unseen)
+    if given.unseen:
+        warnings.warn(UnseenLevelWarning(given.unseen), stacklevel=3)
     rows = given.rows
     inputs.require_vectors(rows)
     kept = rows.weight > 0
     if not kept.any():
         raise ValueError("There are no rows of positive weight to evaluate the model on.")
     logits = _log_odds(model, rows.X, rows.offset if given.columns.has_offset else None)
-    shares = labels.shares(rows.y, model.classes)
+    shares = labels.shares(rows.y, rows.weight, model.classes)
     if rows.y.ndim == 2 and not labels.are_shares(rows.y[kept]).all():
         raise ValueError("y has a column for each class, so each of its rows must add up to 1.")
     y = shares[:, 1] if logits.ndim == 1 else shares

@@ -13,7 +13,8 @@ from jaxlogreg._inference.inference import Inference, computing
 from jaxlogreg._inference.method import chosen, require_known
 from jaxlogreg._inference.summary import Summary
 from jaxlogreg._model import structure
-from jaxlogreg._model.model import Model
+from jaxlogreg._model.model import Model, require_model
+from jaxlogreg._status import listed
 
 
 def summarize(
@@ -52,6 +53,7 @@ def summarize(
         >>> print(f"{summarize(jlr.fit(X, y), X, y).se[1]:.6f}")
         0.432242
     """
+    require_model(model, "summarize")
     require_known(covariance, intervals, weights)
     require_level(level)
     _require_sound(model)
@@ -140,15 +142,19 @@ def _notes(inference: Inference) -> list[str]:
 
 
 def _require_sound(model: Model) -> None:
-    if np.ndim(model.status) or not model.converged:
+    if not model.converged:
         raise ValueError(
-            "Only one converged fit can be summarized. Fit again with the default solver and "
-            "limits."
+            "Only a converged fit can be summarized. Fit again with the default solver and limits."
         )
     if model.is_penalised:
         raise ValueError(
             "The fit is penalised, so its estimates are shrunk and p-values would mislead. Fit "
             "without l1 and l2; if the classes are separated, pass firth=True."
+        )
+    if (is_absent := np.isinf(model.intercept)).any():
+        raise ValueError(
+            f"No row has the class {listed(model.classes[is_absent].tolist())}, so its estimates "
+            "are infinite. Fit again without it: leave out n_classes, or drop its column of y."
         )
     if model.schema.custom_loss:
         raise ValueError(

@@ -131,12 +131,17 @@ class Summary(Result):
         with self._reading():
             return curves.of_variable(self._inference, variable, values, by)
 
-    def predict(self, new: Any, *, offset: Any = None) -> Predictions:
-        """Return the probabilities of new rows, with intervals under this summary's covariance."""
+    def predict(
+        self, new: Any, *, offset: Any = None, unseen: str = "error", missing: str = "error"
+    ) -> Predictions:
+        """Return the probabilities of new rows, with intervals under this summary's covariance.
+
+        The options are those of `Model.decision_function`.
+        """
         with computing(self.model):
             if self.model.aliased:  # Only then are the fit's own rows read.
                 self._inference.fit.require_unchanged()
-            return predictions.for_rows(self._inference, new, offset)
+            return predictions.for_rows(self._inference, new, offset, unseen, missing)
 
     def diagnostics(self) -> Diagnostics:
         """Return each row's leverage, Cook's distance, and deviance and Pearson residuals."""

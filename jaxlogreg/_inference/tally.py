@@ -45,14 +45,12 @@ class Tally(NamedTuple):
         is_proportion = (y % 1 != 0).reshape(len(y), -1).any(axis=1)
         shares, trials = y[is_proportion].astype(float), w[is_proportion]
         shares = np.c_[shares, 1 - shares] if y.ndim == 1 else shares
-        log_ways = special.gammaln(trials[:, None] * shares + 1).sum(axis=1)
-        log_binomials = special.gammaln(trials + 1) - log_ways
         return cls(
             n_rows=len(y),
             class_rows=likelihood.class_weights(y, np.ones(len(y))),
             class_weights=likelihood.class_weights(y, w),
             saturated_nll=trials @ special.entr(shares).sum(axis=1),
-            log_binomial=log_binomials.sum(),
+            log_binomial=_log_binomials(shares, trials).sum(),
             has_proportions=bool(is_proportion.any()),
             has_weights=bool((w != 1).any()),
             has_whole_weights=are_whole(w),
@@ -60,6 +58,11 @@ class Tally(NamedTuple):
             high=X.max(axis=0),
             is_indicator=((X == 0) | (X == 1)).all(axis=0),
         )
+
+    def with_trials(self, y: np.ndarray, weight: np.ndarray, trials: np.ndarray) -> "Tally":
+        """Return the tally of rows that have their own trials, and repeat weight / trials times."""
+        y, weight, trials = (values[weight > 0] for values in (y, weight, trials))
+        return self._replace(log_binomial=weight / trials @ _log_binomials(np.c_[y, 1 - y], trials))
 
     def merge(self, other: "Tally") -> "Tally":
         return Tally(
@@ -79,3 +82,7 @@ class Tally(NamedTuple):
     @property
     def weight(self) -> float:
         return self.class_weights.sum()
+
+
+def _log_binomials(shares: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    return special.gammaln(trials + 1) - special.gammaln(trials[:, None] * shares + 1).sum(axis=1)

@@ -11,7 +11,8 @@ from jaxlogreg._errors import DataError
 from jaxlogreg._input import declared, inputs, labels, tables
 from jaxlogreg._input.frames import is_label
 from jaxlogreg._input.indexes import require_aligned
-from jaxlogreg._input.terms import Level, Term
+from jaxlogreg._input.penalties import Penalties
+from jaxlogreg._input.terms import Level, Term, contrasted
 from jaxlogreg._objective.rows import Rows
 from jaxlogreg._sources.fingerprint import fingerprint, label_numbers
 from jaxlogreg._sources.finite import require_finite
@@ -71,20 +72,21 @@ class Census:
         has_classes: bool,
         fit_intercept: bool = True,
         terms: tuple[Term, ...] | None = None,
+        penalties: Penalties = tables.NO_PENALTY,
     ) -> None:
         self._stream, self._has_classes, self._fit_intercept = stream, has_classes, fit_intercept
-        self._terms = terms
+        self._terms, self._penalties = terms, penalties
         weightless = self._take()
         self._terms = self.columns and self.columns.terms
         if weightless and self._terms:  # Only now is it known that these levels need no column.
-            self._terms = tuple(term.without(weightless) for term in self._terms)
+            fewer = [term.without(weightless) for term in self._terms]
+            self._terms = contrasted(fewer, fit_intercept, penalties.shrinks)
             self._take()
 
-    def source(
-        self, encode: Callable[[np.ndarray], np.ndarray], n_columns: int, n_logits: int
-    ) -> Streamed:
+    def source(self, encode: labels.Encode, n_columns: int, n_logits: int) -> Streamed:
         def labelled(batch: tables.Arrays) -> Rows:
-            return batch.rows._replace(y=Labels(encode(batch.rows.y), label_numbers(batch.rows.y)))
+            rows = batch.rows
+            return rows._replace(y=Labels(encode(rows.y, rows.weight), label_numbers(rows.y)))
 
         nothing = Rows(np.zeros((0, n_columns)), *np.zeros((3, 0)))
         pilot = self._reservoir.sample().rows if self.n_rows else nothing
@@ -141,6 +143,7 @@ class Census:
             weight,
             offset,
             fit_intercept=self._fit_intercept,
+            penalties=self._penalties,
             terms=self._terms,
             is_batch=True,
         )

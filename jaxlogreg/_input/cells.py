@@ -1,5 +1,7 @@
 """The cells of one column, read at the speed of the library that holds them."""
 
+import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,7 +17,8 @@ class Cells(NamedTuple):
     """A column as its distinct values, and each row's position among them.
 
     Attributes:
-        values: Those that are not blank. If `is_ordered`, some may occur in no row.
+        values: Those that are not blank. If `is_ordered`, some may occur in no row. None stands
+            for a level that is to have no indicator.
         is_ordered: Whether the values stand in an order that the column declares.
         has_spaces: Whether a cell holds only spaces, which makes a CSV reader take numbers as text.
     """
@@ -82,9 +85,44 @@ def as_float(value: Any) -> float | None:
         return None
 
 
+def unpadded(text: str) -> str:
+    """Return text as it is compared: without spaces around it, and with its accents composed."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
 def spelt(value: Any) -> str:
     """Return a value as the name of a level."""
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(int(value)) if is_whole else unpadded(str(value))
+
+
+def matches(values: Iterable[Any], known: Iterable[str]) -> list[str | None]:
+    """Return the known name that each value stands for, or None unless there is just one.
+
+    Text must be spelt as the name is, apart from padding: "1.10" is not "1.1". But a number has
+    lost its spelling, and each library spells true and false in its own case.
+    """
+    exact = set(known)
+    alike: dict[str | Decimal, list[str]] = {}
+    for name in exact:
+        alike.setdefault(_text_key(name), []).append(name)
+        if as_float(name) is not None and Decimal(name).is_finite():
+            alike.setdefault(Decimal(name), []).append(name)
+
+    def match(value: Any) -> str | None:
+        if not is_number(value) and str(value) in exact:
+            return str(value)
+        text = spelt(value)
+        is_numeral = is_number(value) and as_float(text) is not None
+        names = alike.get(Decimal(text) if is_numeral else _text_key(text), [])
+        return names[0] if len(names) == 1 else None
+
+    return [None if value is None else match(value) for value in values]
+
+
+def _text_key(text: str) -> str:
+    text = unpadded(text)
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def _factorized(series: Any) -> tuple[list[Any], np.ndarray]:

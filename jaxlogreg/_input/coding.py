@@ -1,7 +1,6 @@
 """From the cells of columns to a matrix: numbers as they are, and levels as indicators."""
 
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from scipy import sparse
 
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._input import kinds
-from jaxlogreg._input.cells import MISSING, Cells, as_float, is_number, spelt
+from jaxlogreg._input.cells import MISSING, Cells, as_float, matches, spelt
 from jaxlogreg._input.terms import Term
 from jaxlogreg._status import listed
 
@@ -36,9 +35,10 @@ def indicator_positions(term: Term, cells: Cells, counted: np.ndarray) -> np.nda
 
     Only the rows `counted` need have a level that the term knows.
     """
-    known = set(term.levels or ())
-    levels = [level_of(value, known) for value in cells.values]
-    if (row := cells.first_row([level is None for level in levels], counted)) is not None:
+    levels = matches(cells.values, term.levels or ())
+    pairs = zip(levels, cells.values, strict=True)
+    is_unseen = [level is None and value is not None for level, value in pairs]
+    if (row := cells.first_row(is_unseen, counted)) is not None:
         problem = f"has the level {spelt(cells.values[cells.codes[row]])!r}"
         remedy = (
             f"The model has not seen it; it knows {listed(term.levels or ())}. Recode or drop "
@@ -56,7 +56,7 @@ def matrix(
     width = sum(len(term.names) for term in terms)
     size = n_rows * width * np.float64().nbytes
     if width > LEAST_EXPANSION * len(terms):
-        if may_be_sparse and size > SPARSE_FROM_BYTES:
+        if may_be_sparse and is_better_sparse(size, terms):
             return sparse.hstack(list(map(_sparse_block, terms, columns)), format="csr")
         if size > MOST_DENSE_BYTES:
             widest = max(terms, key=lambda term: len(term.names))
@@ -77,28 +77,15 @@ def matrix(
     return X
 
 
+def is_better_sparse(dense_bytes: int, terms: Iterable[Term]) -> bool:
+    """Return whether a matrix that is mostly indicators is too large, or too wide, to be dense."""
+    has_many_levels = any(len(term.levels or ()) > kinds.MOST_LEVELS for term in terms)
+    return dense_bytes > SPARSE_FROM_BYTES or has_many_levels
+
+
 def _sparse_block(term: Term, column: np.ndarray) -> Any:
     if term.levels is None:
         return sparse.csr_array(column.astype(np.float64)[:, None])
     rows = np.flatnonzero(column != MISSING)
     shape = len(column), len(term.names)
     return sparse.csr_array((np.ones(len(rows)), (rows, column[rows])), shape)
-
-
-def level_of(value: Any, known: set[str]) -> str | None:
-    """Return the level that a value stands for, if there is just one.
-
-    Text must be spelt as the level is: "1.10" is not "1.1". But a number has lost its spelling,
-    and each library spells true and false in its own case.
-    """
-    text = spelt(value)
-    if is_number(value):
-        number = Decimal(text) if as_float(text) is not None else None
-        alike = [v for v in known if as_float(v) == float(value) and Decimal(v) == number]
-    elif text in known:
-        return text
-    elif text.lower() in ("true", "false"):
-        alike = [level for level in known if level.lower() == text.lower()]
-    else:
-        alike = []
-    return alike[0] if len(alike) == 1 else None

@@ -35,6 +35,13 @@ class Columns(NamedTuple):
         return self.formula or Formula.plain(self.variables)
 
     @property
+    def has_shrunk_levels(self) -> bool:
+        """Whether a penalty made some term keep every level, so that its columns are redundant."""
+        if self.formula is None:
+            return any(term.is_shrunk for term in self.terms or ())
+        return any(factor.is_shrunk for product in self.formula.products for factor in product)
+
+    @property
     def layout(self) -> tuple[Any, ...]:
         """All but the names of the columns that were not features."""
         return self.width, self.terms, self.has_offset, self.formula

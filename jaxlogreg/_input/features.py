@@ -10,6 +10,7 @@ from jaxlogreg._input.formulas.algebra import Draft
 from jaxlogreg._input.formulas.expressions import Scope
 from jaxlogreg._input.formulas.formula import Formula, width_of
 from jaxlogreg._input.frames import Frame
+from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.terms import Term
 
 
@@ -33,13 +34,17 @@ class Features:
         self._frame, self._kept, self._counted = frame, kept, counted
         self._values: dict[str, np.ndarray] = {}
 
-    def learn(self, draft: Draft, fit_intercept: bool, has_offset: bool) -> None:
+    def learn(
+        self, draft: Draft, fit_intercept: bool, has_offset: bool, penalties: Penalties
+    ) -> None:
         """Take a formula for the first time."""
         self.terms = learning.with_references(draft, self.terms)
         rows = self._counted if self._counted.any() else self._kept
         scope = self._scope()._replace(learn_from=rows)
-        formula = learning.learn(draft, scope, self._frame, fit_intercept)
+        formula = learning.learn(draft, scope, self._frame, fit_intercept, penalties.shrinks)
         self.formula = formula._replace(adds_offset=has_offset)
+        shrunk = {f.variable for product in formula.products for f in product if f.is_shrunk}
+        self.terms = tuple(term._replace(is_shrunk=term.name in shrunk) for term in self.terms)
 
     def matrix(self, may_be_sparse: bool) -> Any:
         if self.formula is not None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxlogreg._errors import DataError, Fault, missing_values
 from jaxlogreg._input import coding, kinds
-from jaxlogreg._input.cells import MISSING, Cells, spelt
+from jaxlogreg._input.cells import MISSING, Cells, matches, spelt
 from jaxlogreg._input.inputs import is_narrow
 from jaxlogreg._input.kinds import require_one_spelling
 from jaxlogreg._input.terms import Level, Term
 from jaxlogreg._sources.finite import not_finite
-from jaxlogreg._status import listed
+from jaxlogreg._status import listed, nearest_or_all
 
 __all__ = ["Frame", "Term", "is_frame", "is_index_name", "require_one_spelling"]
 
@@ -48,7 +48,14 @@ class Frame:
         return list(self._labels)
 
     def name_of(self, label: str | int) -> str:
-        return column_name(label) if column_name(label) in self._labels else str(label)
+        """Return the name of the column that a label means, whatever its padding, if any."""
+        for name in (column_name(label), str(label)):
+            if name in self._labels:
+                return name
+        return matches([str(label)], self._labels)[0] or str(label)
+
+    def has(self, label: str | int) -> bool:
+        return self.name_of(label) in self._labels
 
     def is_numeric(self, name: str) -> bool:
         """Return whether a column holds numbers, and does not declare them to be categories."""
@@ -61,10 +68,10 @@ class Frame:
         return np.array([*map(spelt, column.values), None], object)[column.codes]
 
     def series(self, name: str) -> Any:
-        if name not in self._labels:
-            known = f"It has {listed(list(self._labels))}."
-            raise DataError(Fault(f"has no column {name!r}", known, "X"))
-        return self._frame.get_column(self._labels[name])
+        if not self.has(name):
+            hint = nearest_or_all(name, self._labels)
+            raise DataError(Fault(f"has no column {name!r}", hint, "X"))
+        return self._frame.get_column(self._labels[self.name_of(name)])
 
     def pop(self, label: str | int) -> Any:
         """Return a column that is not a feature, as a narwhals series, and set it aside."""
@@ -88,9 +95,9 @@ class Frame:
     def terms(
         self,
         kept: np.ndarray,
-        fit_intercept: bool,
         names: Sequence[str] | None = None,
         categorical: Collection[str] = (),
+        is_penalised: Callable[[str], bool] = lambda name: False,
     ) -> tuple[Term, ...]:
         """Return how to code each column, judging by the rows `kept`.
 
@@ -106,14 +113,10 @@ class Frame:
                     raise kinds.unusable(name, "is empty")
                 with collecting(faults):
                     term_of = self._categorical if name in categorical else self._term
-                    terms.append(term_of(name, kept))
+                    terms.append(term_of(name, kept, is_penalised(name)))
                 self._require_values(name, kept)
         if faults:
             raise DataError(*dict.fromkeys(faults))
-        first = next((j for j, term in enumerate(terms) if term.levels), None)
-        if not fit_intercept and first is not None:  # Its levels then stand in for the intercept.
-            terms[first] = terms[first]._replace(reference=None)
-        require_distinct([name for term in terms for name in term.names])
         return tuple(terms)
 
     def absent_levels(self, terms: Sequence[Term], rows: np.ndarray) -> frozenset[Level]:
@@ -153,7 +156,7 @@ class Frame:
         columns = self._all_coded(terms, kept, kept if counted is None else counted)
         if terms and all(t.levels is None and self.series(t.name).dtype.is_float() for t in terms):
             position = {name: j for j, name in enumerate(self._labels)}
-            wanted = [position[term.name] for term in terms]
+            wanted = [position[self.name_of(term.name)] for term in terms]
             is_whole = wanted == list(position.values())
             X = (self._frame if is_whole else self._frame[:, wanted]).to_numpy()
             if X.dtype.kind == "f":  # For pandas this is no copy.
@@ -161,21 +164,15 @@ class Frame:
         return coding.matrix(terms, columns, len(self), may_be_sparse)
 
     def values(
-        self,
-        terms: Sequence[Term],
-        kept: np.ndarray,
-        counted: np.ndarray,
-        unknown: int = 0,
+        self, terms: Sequence[Term], kept: np.ndarray, counted: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Return each column as floats, or as positions among its levels.
 
-        Rows are `kept` and `counted` as in `matrix`. One with no known level gets `unknown`.
+        Rows are `kept` and `counted` as in `matrix`. One with no known level is MISSING.
         """
         columns = self._all_coded([t._replace(reference=None) for t in terms], kept, counted)
         return {
-            term.name: column.astype(np.float64, copy=False)
-            if term.levels is None
-            else np.where(column == MISSING, unknown, column)
+            term.name: column.astype(np.float64, copy=False) if term.levels is None else column
             for term, column in zip(terms, columns, strict=True)
         }
 
@@ -184,11 +181,12 @@ class Frame:
         counts = {}
         for term in terms:
             if term.levels:
-                cells, known = self._cells(term.name), set(term.levels)
-                levels = [coding.level_of(value, known) for value in cells.values]
+                cells = self._cells(term.name)
+                levels = matches(cells.values, term.levels)
                 is_unseen = np.array([level is None for level in levels], bool)
                 counts[term.name] = int(cells.counts(rows)[is_unseen].sum())
-                values = [term.baseline if level is None else level for level in levels]
+                stand_in = None if term.is_shrunk else term.baseline
+                values = [stand_in if level is None else level for level in levels]
                 self._read[term.name] = cells._replace(values=values)
         return {name: count for name, count in counts.items() if count}
 
@@ -206,9 +204,9 @@ class Frame:
             raise DataError(*dict.fromkeys(faults))
         return columns
 
-    def _categorical(self, name: str, kept: np.ndarray) -> Term:
+    def _categorical(self, name: str, kept: np.ndarray, is_penalised: bool) -> Term:
         cells = self._cells(name)
-        term = kinds.term_of(name, cells, kept, is_categorical=True)
+        term = kinds.term_of(name, cells, kept, is_categorical=True, is_penalised=is_penalised)
         if self.is_numeric(name):
             levels = tuple(sorted(term.levels or (), key=float))
             return Term(name, levels, levels[0] if levels else None)
@@ -235,13 +233,13 @@ class Frame:
         except TypeError as error:  # Python's lists and dicts cannot be hashed.
             raise nested from error
 
-    def _term(self, name: str, kept: np.ndarray) -> Term:
+    def _term(self, name: str, kept: np.ndarray, is_penalised: bool) -> Term:
         dtype, column = self.series(name).dtype, self._column(name)
         if not isinstance(column, Cells):
             return Term(name)
         if dtype.is_temporal():
             raise kinds.date_error(name)
-        return kinds.term_of(name, column, kept, dtype in (nw.Categorical, nw.Enum))
+        return kinds.term_of(name, column, kept, dtype in (nw.Categorical, nw.Enum), is_penalised)
 
     def _require_values(self, name: str, kept: np.ndarray) -> None:
         column, faults = self._column(name), []

@@ -42,7 +42,7 @@ def in_vectors(vectors: dict[str, Array], n_rows: int) -> np.ndarray:
     incomplete = np.zeros(n_rows, bool)
     for name in FITTED:
         if vectors[name] is not None:
-            incomplete |= _blank_rows(vectors[name])
+            incomplete |= blank_rows(vectors[name])
     return incomplete
 
 
@@ -51,7 +51,7 @@ def faults_of_vectors(vectors: dict[str, Array], kept: np.ndarray) -> list[Fault
     faults = []
     for name in FITTED:
         if vectors[name] is not None and not has_tracer(vectors[name]):
-            rows = np.flatnonzero(_blank_rows(vectors[name]) & kept)
+            rows = np.flatnonzero(blank_rows(vectors[name]) & kept)
             if 0 < len(rows) == len(kept):
                 faults.append(Fault("is empty", "Fill it in, or use another column.", name))
             elif len(rows):
@@ -67,5 +67,5 @@ def after_dropping(faults: list[Fault]) -> DataError:
     )
 
 
-def _blank_rows(values: np.ndarray) -> Array:
+def blank_rows(values: np.ndarray) -> Array:
     return blanks(values.ravel()).reshape(values.shape).any(axis=tuple(range(1, values.ndim)))

@@ -5,13 +5,15 @@ from typing import Any
 from jaxlogreg._errors import DataError, Fault
 
 
+def index_of(table: Any) -> Any:
+    """Return the index of a pandas object, and None for anything else."""
+    index = getattr(table, "index", None)
+    return index if hasattr(index, "equals") else None
+
+
 def require_aligned(**arguments: Any) -> None:
     """Raise unless every argument that has a pandas index has the same one, in the same order."""
-    indexes = [
-        (name, value.index)
-        for name, value in arguments.items()
-        if hasattr(getattr(value, "index", None), "equals")
-    ]
+    indexes = [(name, v.index) for name, v in arguments.items() if index_of(v) is not None]
     faults = [
         _fault(*indexes[0], name, index)
         for name, index in indexes[1:]

@@ -66,7 +66,7 @@ def is_narrow(dtype: Any) -> bool:
 
 def matrix(X: Any) -> Array:
     """Return X as an (n, d) array of numbers. Its values are not yet known to be finite."""
-    X = opened(X)
+    X = given = opened(X)
     if sparse.issparse(X) and X.ndim == 2:
         X = sparse.csr_array(X)
         if not (X.has_canonical_format and X.data.all()):
@@ -75,9 +75,22 @@ def matrix(X: Any) -> Array:
             X.eliminate_zeros()
     X = X if stays_on_device(X) or sparse.issparse(X) else as_array("X", X)
     if X.ndim != 2:
-        hint = " For a single column, pass X.reshape(-1, 1)." if X.ndim == 1 else ""
-        raise ValueError(f"X has shape {X.shape}, but must be (rows, columns).{hint}")
+        raise ValueError(_not_a_matrix(given, X.shape))
     return as_numbers("X", X)
+
+
+def _not_a_matrix(given: Any, shape: tuple[int, ...]) -> str:
+    if not shape:
+        return (
+            f"X is of type {type(given).__name__}. Pass an array of shape (rows, columns), or a "
+            "data frame."
+        )
+    hint = ""
+    if hasattr(given, "to_frame"):
+        hint = " For one row of a frame, pass table.iloc[[i]]; for one column, X.to_frame()."
+    elif len(shape) == 1:
+        hint = " For a single column, pass X.reshape(-1, 1); for a single row, X.reshape(1, -1)."
+    return f"X has shape {shape}, but must be (rows, columns).{hint}"
 
 
 def per_row(name: str, values: Any, n_rows: int, may_stay: bool = False) -> Array:

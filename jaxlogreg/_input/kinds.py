@@ -21,7 +21,9 @@ DATE = re.compile(
 )
 
 
-def term_of(name: str, cells: Cells, kept: np.ndarray, is_categorical: bool) -> Term:
+def term_of(
+    name: str, cells: Cells, kept: np.ndarray, is_categorical: bool, is_penalised: bool
+) -> Term:
     """Return how to code a column, judging by the rows `kept`, or raise if it is unusable."""
     occurrences, counts = cells.counts(kept), Counter[str]()
     present = np.flatnonzero(occurrences)
@@ -31,7 +33,7 @@ def term_of(name: str, cells: Cells, kept: np.ndarray, is_categorical: bool) -> 
         counts[spelt(cells.values[k])] += int(occurrences[k])
     if not is_categorical:
         _refuse_disguises(name, counts, cells, kept)
-    _refuse_identifier(name, len(counts), counts.total())
+    _refuse_identifier(name, len(counts), counts.total(), is_penalised)
     if not is_categorical:
         require_one_spelling(name, sorted(counts))
     levels = tuple(counts if cells.is_ordered else sorted(counts))
@@ -71,20 +73,20 @@ def _are_numbers(values: list[object], has_spaces: bool) -> bool:
     return all(map(is_number, values))
 
 
-def _refuse_identifier(name: str, n_levels: int, n_rows: int) -> None:
+def _refuse_identifier(name: str, n_levels: int, n_rows: int, is_penalised: bool) -> None:
     size = f"has {n_levels:,} levels in {n_rows:,} rows"
     if n_levels > max(n_rows / 2, FEW_LEVELS) or n_levels == n_rows > 3:
         raise unusable(name, f"{size}, so it looks like an identifier", "merge its levels")
-    if n_levels > MOST_LEVELS:
-        problem = f"{size}. The limit is {MOST_LEVELS:,}, past which it counts as an identifier"
-        raise unusable(name, problem, "merge its levels")
+    if n_levels > MOST_LEVELS and not is_penalised:
+        problem = f"{size}. Without a penalty the limit is {MOST_LEVELS:,}"
+        raise unusable(name, problem, "merge its levels, or set l2")
 
 
 def _refuse_disguises(name: str, counts: Counter[str], cells: Cells, kept: np.ndarray) -> None:
     """Raise if text is really dates or numbers, which would turn into a heap of indicators."""
 
     def matching(pattern: re.Pattern[str]) -> list[str]:
-        return [text for text in counts if pattern.fullmatch(text.strip())]
+        return [text for text in counts if pattern.fullmatch(text)]
 
     def are_most(texts: list[str]) -> bool:
         most_rows = 2 * sum(counts[text] for text in texts) > counts.total()
@@ -102,9 +104,9 @@ def _refuse_disguises(name: str, counts: Counter[str], cells: Cells, kept: np.nd
     if are_most(amounts := matching(AMOUNT)):
         raise disguised(f"holds numbers with units, such as {min(amounts)!r}", "Remove the units.")
     if are_most(matching(NUMERAL)):
-        is_word = [not NUMERAL.fullmatch(spelt(value).strip()) for value in cells.values]
+        is_word = [not NUMERAL.fullmatch(spelt(value)) for value in cells.values]
         if (row := cells.first_row(is_word, kept)) is not None:
             problem = f"holds numbers, but has {spelt(cells.values[cells.codes[row]])!r}"
             raise disguised(problem, "Correct that value, or leave it empty.", row)
-        if len(counts) > FEW_LEVELS or not all(text.strip().isdigit() for text in counts):
+        if len(counts) > FEW_LEVELS or not all(text.isdigit() for text in counts):
             raise disguised("holds numbers stored as text", "Convert it to numbers.")

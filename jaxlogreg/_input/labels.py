@@ -6,6 +6,7 @@ positive one. The rule looks at all of y, which may come in parts, so each part 
 a summary. A y with a column for each class holds soft labels, and its classes are numbered.
 """
 
+from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from jaxlogreg._arrays import Array, has_tracer, namespace
 from jaxlogreg._errors import DataError, Fault, missing_values
 from jaxlogreg._input import declared, inputs
-from jaxlogreg._input.cells import blanks
+from jaxlogreg._input.cells import blanks, matches
 from jaxlogreg._likelihoods.multinomial import SUM_TOLERANCE
 from jaxlogreg._sources.finite import require_finite
 from jaxlogreg._status import listed
@@ -24,6 +25,10 @@ from jaxlogreg._status import listed
 MOST_CLASSES = 100_000
 FEW_CLASSES = 1000  # More are suspected of being an identifier or a measurement.
 ALL_DIFFERENT = 0.9  # Classes per row, above which y looks like an identifier.
+
+
+Encode = Callable[[Array, Array], Array]
+"""Takes labels and their weights, and returns what the likelihood gets."""
 
 
 class Summary(NamedTuple):
@@ -124,32 +129,56 @@ def merged(parts: list[Summary], has_classes: bool) -> Summary:
         raise DataError(clash) from None
 
 
-def classes_of(summary: Summary, has_classes: bool) -> np.ndarray:
-    """Return the classes; for the caller's own loss, none unless y looks like two."""
-    values, counted = summary.values, summary.values[summary.counted]
+def classes_of(summary: Summary, has_classes: bool, n_classes: int | None = None) -> np.ndarray:
+    """Return the classes; for the caller's own loss, none unless y looks like two.
+
+    A label with no weight is no class, unless `n_classes` or the columns of y make it one.
+    """
+    counted = summary.values[summary.counted]
     if not len(counted):
         raise DataError(
             Fault("is 0 in every row", "Give some rows a positive weight.", "sample_weight")
         )
-    if summary.order:
-        rank = {value: k for k, value in enumerate(summary.order)}
-        classes = values[np.argsort([rank[value] for value in values.tolist()])]
-    else:
-        classes = np.array([0, 1], values.dtype) if _are_probabilities(values) else values
     if not has_classes:
+        classes = _in_order(summary.values, summary.order)
         return classes if len(classes) == 2 and not summary.is_soft else classes[:0]
+    classes = summary.values if summary.is_soft else _in_order(counted, summary.order)
     if len(counted) == 1 and counted[0] in classes:
-        among = "" if len(values) == 1 else " among the rows of positive weight"
+        among = "" if len(summary.values) == 1 else " among the rows of positive weight"
         problem = f"has only one class{among}, {counted.tolist()[0]!r}"
         raise DataError(Fault(problem, "A fit needs rows of at least two.", "y"))
-    if len(counted) < len(classes) > 2:
-        absent = listed(values[~summary.counted].tolist())
-        problem = f"No row of positive weight has the class {absent}"
-        remedy = "Drop its rows, or give one a weight."
-        if summary.is_soft:
-            remedy = "Drop its column of y, smooth the labels, or give one of its rows a weight."
-        raise DataError(Fault(problem, remedy))
-    return classes
+    return classes if n_classes in (None, len(classes)) else _fixed(summary, classes, n_classes)
+
+
+def _in_order(values: np.ndarray, order: declared.Order) -> np.ndarray:
+    if order:
+        rank = {value: k for k, value in enumerate(order)}
+        return values[np.argsort([rank[value] for value in values.tolist()])]
+    return np.array([0, 1], values.dtype) if _are_probabilities(values) else values
+
+
+def _fixed(summary: Summary, found: np.ndarray, K: int) -> np.ndarray:
+    """Return K classes that include those found: declared, numbered from 0, or all the labels."""
+    values, is_numeric = summary.values, summary.values.dtype.kind in "iuf"
+    if len(summary.order) == K:
+        return np.array(summary.order)
+    # Labels such as 1, 2, 3 are all there. Of 0, 1, -100 the last only marks rows to ignore.
+    are_all_there = len(values) == K and (not is_numeric or (np.diff(values) == 1).all())
+    is_numbered = is_numeric and not (summary.is_soft or summary.order or are_all_there)
+    if is_numbered and K <= MOST_CLASSES and np.isin(values[summary.counted], range(K)).all():
+        return np.arange(K, dtype=np.promote_types(values.dtype, np.min_scalar_type(K)))
+    if len(values) == K and not _are_probabilities(values):
+        return _in_order(values, summary.order)
+    raise ValueError(
+        f"n_classes is {K}, but y has {len(found)}: {listed(found.tolist())}. Number the classes "
+        f"from 0 to {K - 1}, declare {K} categories, or leave out n_classes."
+    )
+
+
+def have_weight(summary: Summary, classes: np.ndarray) -> np.ndarray:
+    """Return which of the classes occur in a row of positive weight."""
+    counted = set(summary.values[summary.counted].tolist())
+    return np.array([len(classes) == 2 or label in counted for label in classes.tolist()], bool)
 
 
 def require_plausible(classes: np.ndarray, n_rows: int) -> None:
@@ -170,8 +199,11 @@ def require_plausible(classes: np.ndarray, n_rows: int) -> None:
         )
 
 
-def outcomes(y: Array, classes: np.ndarray, has_classes: bool) -> Array:
-    """Return what the likelihood gets: a probability, the position of a class, or soft labels."""
+def outcomes(y: Array, weight: Array, classes: np.ndarray, has_classes: bool) -> Array:
+    """Return what the likelihood gets: a probability, the position of a class, or soft labels.
+
+    A row of weight 0 may have a label that is no class.
+    """
     if y.ndim == 2:
         return _soft(inputs.as_numbers("y", y), classes, has_classes)
     if not has_classes or not len(y):
@@ -179,7 +211,11 @@ def outcomes(y: Array, classes: np.ndarray, has_classes: bool) -> Array:
     y = _uniform(y)
     if classes.tolist() == [0, 1] and _are_probabilities(y):
         return y.astype(np.float64, copy=False)
-    return _positions(y, classes).astype(np.float64)
+    if classes.tolist() == [0, 1] and _are_probabilities(
+        np.where(weight > 0, y, y[weight.argmax()])
+    ):
+        return np.where(weight > 0, y, 0.0).astype(np.float64, copy=False)
+    return _positions(y, weight, classes).astype(np.float64)
 
 
 def _soft(y: Array, classes: np.ndarray, has_classes: bool) -> Array:
@@ -189,9 +225,9 @@ def _soft(y: Array, classes: np.ndarray, has_classes: bool) -> Array:
     return y[:, 1] / y.sum(axis=1, dtype=float) if has_classes and len(classes) == 2 else y
 
 
-def shares(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def shares(y: np.ndarray, weight: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Return each row's share in each class, shape (n, K), for labels that a fit has not seen."""
-    outcome = outcomes(y, classes, True)
+    outcome = outcomes(y, weight, classes, True)
     if len(classes) == 2:
         return np.c_[1 - outcome, outcome]
     if outcome.ndim == 2:
@@ -212,8 +248,9 @@ def for_transform(y: Array, has_classes: bool, n_classes: int | None) -> tuple[A
     are_positions = n_classes and n_classes > 2 and y.dtype.kind in "iuf" and not is_declared
     if not has_tracer(y) and not are_positions:
         try:
-            classes = classes_of(summarise(y, np.ones(len(y)), has_classes), has_classes)
-            return outcomes(y, classes, has_classes), classes
+            ones = np.ones(len(y))
+            classes = classes_of(summarise(y, ones, has_classes), has_classes)
+            return outcomes(y, ones, classes, has_classes), classes
         except ValueError:
             if is_declared or y.dtype.kind not in "biuf":
                 raise
@@ -227,7 +264,7 @@ def are_shares(y: Array) -> Array:
     return (abs(y.sum(axis=1, dtype=float) - 1) <= allowed) & (y >= 0).all(axis=1)
 
 
-def _positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def _positions(y: np.ndarray, weight: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Return the position of each label among the classes, which may be in any order."""
     positions, known = np.zeros(len(y), int), np.zeros(len(y), bool)
     if len(classes) and (y.dtype.kind in "biuf") == (classes.dtype.kind in "biuf"):
@@ -235,8 +272,14 @@ def _positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
         comparable = classes.astype(y.dtype) if y.dtype.kind == "T" else classes
         positions = ranking[np.searchsorted(comparable[ranking], y).clip(max=len(classes) - 1)]
         known = comparable[positions] == y
+    if not known.all() and y.dtype.kind in "UT" and classes.dtype.kind in "UT":
+        texts, which = np.unique(y, return_inverse=True)  # They may differ only in padding.
+        position = {label: k for k, label in enumerate(classes.tolist())}
+        found = np.array([position.get(name, -1) for name in matches(texts.tolist(), position)])
+        positions, known = found[which].clip(0), found[which] >= 0
     if not known.all():
         _require_present(y)
+    if not (known := known | (weight == 0)).all():
         row = int(np.argmin(known))
         remedy = f"That is not among the model's classes, {listed(classes.tolist())}. Recode it."
         raise DataError(Fault(f"is {y.tolist()[row]!r}", remedy, "y", row))

@@ -77,12 +77,14 @@ def _census(y: Array, weight: Array, offset: Array) -> _Census:
     return _Census(is_clean, (y.astype(float) % 1 == 0).all(), extremes, seen)
 
 
-def outcomes(y: jax.Array, classes: np.ndarray, has_classes: bool) -> jax.Array:
-    """As `labels.outcomes`, for labels that are known to be among the classes."""
+def outcomes(y: jax.Array, weight: Array, classes: np.ndarray, has_classes: bool) -> jax.Array:
+    """As `labels.outcomes`, for labels that are known to be classes wherever they have weight."""
     if y.ndim == 2:
-        return labels.outcomes(y, classes, has_classes)
-    if not has_classes or np.array_equal(classes, np.arange(len(classes))):
+        return labels.outcomes(y, weight, classes, has_classes)
+    if not has_classes:
         return y
+    if np.array_equal(classes, np.arange(len(classes))):
+        return y.clip(0, len(classes) - 1)
     return _positions(on_automatic_axes(y), classes)
 
 

@@ -2,15 +2,55 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
 from jaxlogreg._input import inputs
+from jaxlogreg._input.columns import Columns
 from jaxlogreg._input.frames import column_name
-from jaxlogreg._input.tables import Columns
 from jaxlogreg._status import listed
+
+
+class Penalties(NamedTuple):
+    """The penalties as they were given, which decide how categories are coded."""
+
+    l1: Any = 0.0
+    l2: Any = 0.0
+
+    def shrinks(self, term: str) -> bool:
+        """Return whether a term is penalised as a whole, and not column by column."""
+        strengths = [_of_term(strength, term) for strength in self]
+        is_whole = all(strength is not None and np.ndim(strength) == 0 for strength in strengths)
+        return is_whole and any(map(_is_positive, strengths))
+
+    def may_reach(self, variable: str) -> bool:
+        """Return whether a variable's columns may have a penalty, in either way."""
+        for strength in self:
+            own = _of_term(strength, variable)
+            if own is None and hasattr(strength, "keys"):
+                own = [value for _, value in strength.items()]
+            if _is_positive(own):
+                return True
+        return False
+
+
+def _of_term(strength: Any, term: str) -> Any:
+    """Return what a mapping gives for a term, or None; and any other penalty as it is."""
+    if not hasattr(strength, "keys"):
+        return strength
+    return next((value for label, value in strength.items() if column_name(label) == term), None)
+
+
+def _is_positive(strength: Any) -> bool:
+    """A traced penalty is taken to be. One that is no number is left for `penalty` to refuse."""
+    if has_tracer(strength):
+        return True
+    try:
+        return bool((np.asarray(strength, float) > 0).any())
+    except (TypeError, ValueError):
+        return False
 
 
 def penalty(name: str, strength: Any, columns: Columns) -> Array:

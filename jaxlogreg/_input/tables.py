@@ -14,13 +14,15 @@ from jaxlogreg._input.formulas import algebra, outcomes
 from jaxlogreg._input.formulas.algebra import Draft
 from jaxlogreg._input.formulas.formula import Formula
 from jaxlogreg._input.formulas.syntax import Node, parse
-from jaxlogreg._input.frames import Frame, collecting, is_frame, is_label
+from jaxlogreg._input.frames import Frame, collecting, is_frame, is_label, require_distinct
 from jaxlogreg._input.indexes import require_aligned
+from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.per_row import Vectors
-from jaxlogreg._input.terms import Level, Term
+from jaxlogreg._input.terms import Level, Term, contrasted
 from jaxlogreg._objective.rows import Rows
 from jaxlogreg._sources import placement
 
+NO_PENALTY = Penalties()
 NO_STREAM = (
     "A formula learns its knots and levels from the whole table, so it does not work with a "
     "Stream. Pass one data frame, or make the columns in each batch and name the outcome."
@@ -36,6 +38,7 @@ class Arrays(NamedTuple):
         narrow: For each coded column, whether the caller's was float32 or narrower.
         weightless: The levels that occur only in rows of weight 0.
         unseen: By column, how many rows had an unknown level and were given the reference.
+        trials: For cbind(successes, failures), their sum. It is a factor of the weight.
     """
 
     rows: Rows
@@ -46,6 +49,29 @@ class Arrays(NamedTuple):
     weightless: frozenset[Level] = frozenset()
     groups: Array = None
     unseen: Mapping[str, int] = {}
+    trials: Array = None
+
+
+class NewRows(NamedTuple):
+    """Rows to predict, coded as a model's own were.
+
+    Attributes:
+        kept: Which of the caller's rows these are. The others had a missing value.
+        unseen: As in `Arrays`.
+    """
+
+    X: Array
+    offset: Any
+    kept: np.ndarray
+    unseen: Mapping[str, int]
+
+    def in_place(self, values: Array) -> Array:
+        """Return one entry for each of the caller's rows, with NaN for those left out."""
+        if self.kept.all():
+            return values
+        result = np.full((len(self.kept), *values.shape[1:]), np.nan)
+        result[self.kept] = values
+        return result
 
 
 class _Request(NamedTuple):
@@ -53,6 +79,7 @@ class _Request(NamedTuple):
 
     drops: bool
     fit_intercept: bool
+    penalties: Penalties
     terms: tuple[Term, ...] | None
     formula: Formula | None
     unseen: str
@@ -71,6 +98,7 @@ def arrays(
     folds: Any = None,
     missing: str = "error",
     fit_intercept: bool = True,
+    penalties: Penalties = NO_PENALTY,
     terms: tuple[Term, ...] | None = None,
     formula: Formula | None = None,
     unseen: str = "error",
@@ -90,9 +118,7 @@ def arrays(
         is_batch: Keep the levels that have no weight here, since another batch may give them some.
         may_stay: Leave the vectors on their device, if X is on one too.
     """
-    if missing not in ("error", "drop"):
-        raise ValueError(f"missing is {missing!r}. Pass 'error' or 'drop'.")
-    _require_unseen(unseen)
+    _require_known(missing, unseen)
     if y is None:
         raise ValueError("y is missing. Pass one outcome for each row of X.")
     given = {"y": y, "sample_weight": sample_weight, "offset": offset}
@@ -103,34 +129,41 @@ def arrays(
         _require_formula_fits(y, frame, is_batch, terms, formula)
     if frame is None:
         return _of_matrix(inputs.matrix(X), given, drops, may_stay)
-    request = _Request(drops, fit_intercept, terms, formula, unseen, may_be_sparse, is_batch)
+    request = _Request(
+        drops, fit_intercept, penalties, terms, formula, unseen, may_be_sparse, is_batch
+    )
     return _of_frame(frame, given, request)
 
 
 def new_rows(
-    X: Any, offset: Any, columns: Columns, unseen: str = "error"
-) -> tuple[Array, Any, dict[str, int]]:
-    """Return X coded as a model's was, the offset, and the counts of unseen levels.
-
-    A frame's columns are matched by name.
-    """
-    _require_unseen(unseen)
+    X: Any, offset: Any, columns: Columns, unseen: str = "error", missing: str = "error"
+) -> NewRows:
+    """Return rows coded as a model's were. A frame's columns are matched by name."""
+    _require_known(missing, unseen)
     require_aligned(X=X, offset=offset)
-    n_unseen = {}
-    if is_frame(X):
-        frame = Frame(X)
-        if offset is None and columns.offset in frame.all_names:
+    frame, n_unseen = Frame(X) if is_frame(X) else None, {}
+    if frame is None:
+        X = inputs.matrix(X)
+    else:
+        if offset is None and columns.offset is not None and frame.has(columns.offset):
             offset = columns.offset
         offset = frame.pop(offset).to_numpy() if is_label(offset) else offset
         terms = tuple(map(Term, frame.names)) if columns.terms is None else columns.terms
-        every = np.ones(len(frame), bool)
-        if unseen == "reference":
-            n_unseen = frame.recode_unseen(terms, every)
-        features = Features(frame, terms, columns.formula, every, every)
-        X, offset = features.matrix(may_be_sparse=True), features.offset(offset)
-    X = inputs.matrix(X)
+    kept = np.ones(X.shape[0] if frame is None else len(frame), bool)
+    if missing == "drop" and not has_tracer(X, offset):  # A traced NaN gives NaN by itself.
+        kept = ~(gaps.in_matrix(X) if frame is None else gaps.in_frame(frame, terms))
+        if offset is not None:
+            offset = inputs.per_row("offset", offset, len(kept))
+            kept &= ~gaps.blank_rows(offset)
+    if frame is not None:
+        n_unseen = frame.recode_unseen(terms, kept) if unseen == "reference" else {}
+        features = Features(frame, terms, columns.formula, kept, kept)
+        X, offset = inputs.matrix(features.matrix(may_be_sparse=True)), features.offset(offset)
     require_width(X, columns)
-    return X, offset, n_unseen
+    if not kept.all():
+        X = placement.on_automatic_axes(X)[np.flatnonzero(kept)]
+        offset = None if offset is None else offset[kept]
+    return NewRows(X, offset, kept, n_unseen)
 
 
 def require_width(X: Array, columns: Columns) -> None:
@@ -173,7 +206,7 @@ def _of_frame(frame: Frame, given: dict[str, Any], request: _Request) -> Arrays:
     vectors = per_row.read(given, len(frame), frame)
     if draft is not None:
         frame.names = draft.variables
-    kept, vectors, terms = _checked(frame, vectors, y_name, left, draft, request)
+    kept, vectors, terms, trials = _checked(frame, vectors, y_name, left, draft, request)
 
     weight, has_offset = vectors["sample_weight"], given["offset"] is not None
     counted = kept if has_tracer(weight) else weight != 0
@@ -181,18 +214,23 @@ def _of_frame(frame: Frame, given: dict[str, Any], request: _Request) -> Arrays:
     if request.terms is None:
         weightless = frame.absent_levels(terms, counted)
         terms = terms if request.is_batch else tuple(term.without(weightless) for term in terms)
+    if request.terms is None and draft is None:
+        terms = contrasted(terms, request.fit_intercept, request.penalties.shrinks)
+        require_distinct([name for term in terms for name in term.names])
     n_unseen = frame.recode_unseen(terms, counted) if request.unseen == "reference" else {}
 
     features = Features(frame, terms, request.formula, kept, counted)
     if draft is not None:
-        features.learn(draft, request.fit_intercept, has_offset)
+        features.learn(draft, request.fit_intercept, has_offset, request.penalties)
     X = features.matrix(request.may_be_sparse)
     if (offset := features.offset(vectors["offset"] if has_offset else None)) is not None:
         vectors["offset"], has_offset = offset, True
     remembered = (names.get(role) for role in ("y", "sample_weight", "offset"))
     columns = Columns(X.shape[1], features.terms, has_offset, features.formula, *remembered)
     found = _assembled(X, vectors, columns, kept, request.drops)
-    return found._replace(narrow=features.narrow(), weightless=weightless, unseen=n_unseen)
+    return found._replace(
+        narrow=features.narrow(), weightless=weightless, unseen=n_unseen, trials=trials
+    )
 
 
 def _checked(
@@ -202,8 +240,8 @@ def _checked(
     left: Node | None,
     draft: Draft | None,
     request: _Request,
-) -> tuple[np.ndarray, Vectors, tuple[Term, ...]]:
-    """Return the rows kept, the completed vectors and the terms; or raise every fault at once."""
+) -> tuple[np.ndarray, Vectors, tuple[Term, ...], np.ndarray | None]:
+    """Return the rows kept, the completed vectors, the terms and any trials, or every fault."""
     kept = np.ones(len(frame), bool)
     if request.drops:
         kept = ~(gaps.in_frame(frame, request.terms) | gaps.in_vectors(vectors, len(frame)))
@@ -224,13 +262,12 @@ def _checked(
 
     terms = request.terms or ()
     with collecting(faults):
-        if draft is not None:
-            terms = frame.terms(kept, True, categorical=draft.categorical)
-        elif request.terms is None:
-            terms = frame.terms(kept, request.fit_intercept)
+        if request.terms is None:
+            categorical = () if draft is None else draft.categorical
+            terms = frame.terms(kept, None, categorical, request.penalties.may_reach)
     if faults:
         raise gaps.after_dropping(faults) if request.drops else DataError(*faults)
-    return kept, per_row.completed(vectors, kept, trials), terms
+    return kept, per_row.completed(vectors, kept, trials), terms, trials
 
 
 def _assembled(
@@ -251,7 +288,9 @@ def _draft(text: str, frame: Frame, aside: list[str]) -> Draft:
     return algebra.draft(text, frame.all_names, [name for name in frame.names if name not in aside])
 
 
-def _require_unseen(unseen: str) -> None:
+def _require_known(missing: str, unseen: str) -> None:
+    if missing not in ("error", "drop"):
+        raise ValueError(f"missing is {missing!r}. Pass 'error' or 'drop'.")
     if unseen not in ("error", "reference"):
         raise ValueError(f"unseen is {unseen!r}. Pass 'error' or 'reference'.")
 

@@ -1,6 +1,6 @@
 """How a column of a frame enters a model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 Level = tuple[str, str]
@@ -12,11 +12,13 @@ class Term(NamedTuple):
 
     Attributes:
         levels: None for a numeric column. Each level but the reference gets an indicator.
+        is_shrunk: Whether a penalty shrinks every level toward 0, which is then an unseen one's.
     """
 
     name: str
     levels: tuple[str, ...] | None = None
     reference: str | None = None
+    is_shrunk: bool = False
 
     @property
     def baseline(self) -> str | None:
@@ -36,6 +38,22 @@ class Term(NamedTuple):
     def without(self, unwanted: Collection[Level]) -> "Term":
         """Return the term with fewer levels. The first that is left becomes the reference."""
         levels = tuple(v for v in self.levels or () if (self.name, v) not in unwanted)
-        if not levels:
-            return self
-        return Term(self.name, levels, None if self.reference is None else levels[0])
+        return Term(self.name, levels, levels[0]) if levels else self
+
+
+def contrasted(
+    terms: Sequence[Term], fit_intercept: bool, shrinks: Callable[[str], bool]
+) -> tuple[Term, ...]:
+    """Return the columns of a plain frame, with a reference level only where one is needed.
+
+    A penalty would shrink the other levels toward the reference, which is first only by its
+    spelling. Two levels are spared, since exchanging them only changes a sign.
+    """
+    coded, has_constant = [], fit_intercept
+    for term in terms:
+        if term.levels:
+            is_shrunk = len(term.levels) > 2 and shrinks(term.name)
+            reference = term.levels[0] if has_constant and not is_shrunk else None
+            term, has_constant = Term(term.name, term.levels, reference, is_shrunk), True
+        coded.append(term)
+    return tuple(coded)

@@ -18,7 +18,7 @@ from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced, to_jax, usual_promotion
 from jaxlogreg._sources.finite import require_finite
 from jaxlogreg._sources.products import times
-from jaxlogreg._status import Status, UnseenLevelWarning, listed, printable
+from jaxlogreg._status import Status, UnseenLevelWarning, listed, printable, require_kind
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +28,7 @@ class Model:
 
     Attributes:
         coef: In the caller's own units: shape (d,), or (d, K) for K > 2 classes.
-        intercept: 0 if none was fitted.
+        intercept: 0 if none was fitted, and -inf for a class that had no weight.
         status: Why the fit stopped.
         nll: The weighted negative log-likelihood, without the penalty.
         n_iter: Steps taken on the whole data.
@@ -115,55 +115,50 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `load`. A file already there is replaced in one step."""
+        require_model(self, "save")
         saving.write(path, self)
 
     @usual_promotion()
-    def decision_function(self, X: Any, *, offset: Any = None, unseen: str = "error") -> Array:
+    def decision_function(
+        self, X: Any, *, offset: Any = None, unseen: str = "error", missing: str = "error"
+    ) -> Array:
         """Return the logits, intercept + X @ coef + offset: shape (n,), or (n, K) for K > 2.
 
         Args:
             offset: By default, for a frame, the column or the formula's terms that the fit used.
             unseen: "reference" scores a level that the model has not seen as the reference level,
-                and counts such rows in an `UnseenLevelWarning`.
+                or with no indicator if a penalty shrinks every level. An `UnseenLevelWarning`
+                counts such rows.
+            missing: "drop" gives NaN for a row that has a missing value.
         """
-        if np.ndim(self.status):
-            raise ValueError(
-                f"This model holds {np.size(self.status)} fits. Predict with all of them by "
-                "jax.vmap(lambda model: model.predict_proba(X))(models)."
-            )
-        try:
-            X, offset, n_unseen = tables.new_rows(X, offset, self.schema.columns, unseen)
-            logits = self.coded_logits(X, offset)
-        except DataError as error:
-            raise error.without_drop() from None
-        if n_unseen:
-            warnings.warn(UnseenLevelWarning(n_unseen), stacklevel=3)
-        return logits
+        rows, logits = self.scored(X, offset, unseen, missing)
+        return rows.in_place(logits)
 
     @usual_promotion()
-    def predict_log_proba(self, X: Any, *, offset: Any = None, unseen: str = "error") -> Array:
+    def predict_log_proba(
+        self, X: Any, *, offset: Any = None, unseen: str = "error", missing: str = "error"
+    ) -> Array:
         """Return each class's log-probability, shape (n, K), accurate however small it is."""
-        logits = self.decision_function(X, offset=offset, unseen=unseen)
-        xp = namespace(logits)
-        if self.schema.custom_loss:
-            with np.errstate(divide="ignore"):
-                return xp.log(self._linked(logits))
-        if logits.ndim > 1:
-            return (special if xp is np else jax.nn).log_softmax(logits, axis=1)
-        return -xp.logaddexp(0, xp.stack([logits, -logits], axis=1))
+        rows, logits = self.scored(X, offset, unseen, missing)
+        return rows.in_place(self._log_proba(logits))
 
     @usual_promotion()
-    def predict_proba(self, X: Any, *, offset: Any = None, unseen: str = "error") -> Array:
+    def predict_proba(
+        self, X: Any, *, offset: Any = None, unseen: str = "error", missing: str = "error"
+    ) -> Array:
         """Return each class's probability, shape (n, K), in the order of `classes`."""
+        rows, logits = self.scored(X, offset, unseen, missing)
         if self.schema.custom_loss:
-            return self._linked(self.decision_function(X, offset=offset, unseen=unseen))
-        log_proba = self.predict_log_proba(X, offset=offset, unseen=unseen)
-        return namespace(log_proba).exp(log_proba)
+            return rows.in_place(self._linked(logits))
+        return rows.in_place(namespace(logits).exp(self._log_proba(logits)))
 
     @usual_promotion()
     def predict(self, X: Any, *, offset: Any = None, unseen: str = "error") -> Array:
         """Return the likelier class for each row, shape (n,)."""
-        logits = self.decision_function(X, offset=offset, unseen=unseen)
+        try:
+            _, logits = self.scored(X, offset, unseen, "error")
+        except DataError as error:
+            raise error.without_drop() from None
         if not self.schema.classes:
             raise ValueError("This model's y did not hold classes. Use decision_function.")
         if not has_tracer(logits) and np.isnan(logits).any():
@@ -205,12 +200,32 @@ class Model:
             lines += [f"  ... and the rest of .coef, whose shape is {self.coef.shape}"]
         return "\n".join(lines + self.notes)
 
+    def scored(
+        self, X: Any, offset: Any, unseen: str, missing: str
+    ) -> tuple[tables.NewRows, Array]:
+        """Return the caller's rows as they are coded, and their logits."""
+        if np.ndim(self.status):
+            raise ValueError(
+                f"This model holds {np.size(self.status)} fits. Predict with all of them by "
+                "jax.vmap(lambda model: model.predict_proba(X))(models)."
+            )
+        rows = tables.new_rows(X, offset, self.schema.columns, unseen, missing)
+        try:
+            logits = self.coded_logits(rows.X, rows.offset)
+        except DataError as error:
+            raise error.among(np.flatnonzero(rows.kept)) from None
+        if rows.unseen:
+            warnings.warn(UnseenLevelWarning(rows.unseen), stacklevel=4)
+        return rows, logits
+
     def coded_logits(self, X: Array, offset: Any) -> Array:
         """Return the logits of rows that are already coded as `feature_names` says."""
         if offset is None and self.schema.columns.has_offset:
+            name = self.schema.columns.offset
+            column = "" if name is None else f", and X has no column {name!r}"
             raise ValueError(
-                "This model was fitted with an offset. Pass offset= for these rows too, or "
-                f"np.zeros({(X.shape[0], *self.coef.shape[1:])}) to predict without one."
+                f"This model was fitted with an offset{column}. Pass offset= for these rows too, "
+                f"or np.zeros({(X.shape[0], *self.coef.shape[1:])}) to predict without one."
             )
         values = inputs.numbers_per_row("offset", offset, X.shape[0], 0.0)
         offset = values if offset is None else inputs.per_logit(values, self.coef.shape[1:])
@@ -220,10 +235,19 @@ class Model:
             return ((matmul(X, coef) + intercept).T + offset.T).T
         require_finite("offset", offset)
         with np.errstate(invalid="ignore"), float64():
-            logits = times(X, np.array(coef, np.float64, order="C")) + np.asarray(intercept)
-        if not np.isfinite(logits).all():
+            product = times(X, np.array(coef, np.float64, order="C"))
+        if not np.isfinite(product).all():
             require_finite("X", X, self.feature_names)
-        return (logits.T + offset.T).T
+        return ((product + np.asarray(intercept)).T + offset.T).T
+
+    def _log_proba(self, logits: Array) -> Array:
+        xp = namespace(logits)
+        if self.schema.custom_loss:
+            with np.errstate(divide="ignore"):
+                return xp.log(self._linked(logits))
+        if logits.ndim > 1:
+            return (special if xp is np else jax.nn).log_softmax(logits, axis=1)
+        return -xp.logaddexp(0, xp.stack([logits, -logits], axis=1))
 
     def _linked(self, logits: Array) -> Array:
         link = self.schema.inverse_link
@@ -243,3 +267,15 @@ class Model:
 def load(path: str | os.PathLike[str]) -> Model:
     """Return the model that `Model.save` wrote to `path`."""
     return Model(**saving.read(path))
+
+
+def require_model(model: Any, caller: str) -> None:
+    """Raise unless this is one fit, whose numbers are known."""
+    require_kind("model", model, Model, f"Pass {caller} the result of jlr.fit first.")
+    if is_traced(model):
+        raise ValueError(f"{caller} does not work under jit, vmap or grad. Call it outside them.")
+    if np.ndim(model.status):
+        raise ValueError(
+            f"This model holds {np.size(model.status)} fits, and {caller} takes one. Pick fit k "
+            "with jax.tree.map(lambda leaf: leaf[k], model)."
+        )

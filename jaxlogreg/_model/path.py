@@ -12,10 +12,11 @@ class Path:
     """The result of `fit_path`. Arrays have one entry for each penalty.
 
     Attributes:
-        standardize: Whether the penalties are in units of the columns' standard deviations. To
-            refit at one of them, pass this to `fit` too.
+        standardize: Whether the penalties are in units of the columns' standard deviations. If so,
+            they say it to `fit` and `fit_path` themselves, until they are made plain numbers.
         cv_loss: The held-out log loss per unit of weight, or None without `cv`.
         cv_se: Its standard error over the folds.
+        n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class.
     """
 
     l1: np.ndarray
@@ -24,6 +25,7 @@ class Path:
     standardize: bool
     cv_loss: np.ndarray | None = None
     cv_se: np.ndarray | None = None
+    n_left_out: int = 0
 
     @property
     def coef(self) -> np.ndarray:
@@ -67,5 +69,9 @@ class Path:
             + ("" if self.cv_loss is None else f", held-out loss {self.cv_loss[k]:.4f}")
             for k, name in sorted(marks.items())
         ]
+        if self.n_left_out:
+            lines.append(
+                f"Rows left out of the loss, as a fold lacks their class: {self.n_left_out}."
+            )
         units = ", with standardize=True" if self.standardize else ""
         return "\n".join([f"Path: {len(self.models)} fits{units}", *lines])

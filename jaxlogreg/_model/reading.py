@@ -32,26 +32,22 @@ def arrays(
     offset: Any = None,
     cluster: Any = None,
     *,
-    outcome: bool = True,
     missing: str | None = None,
     unseen: str = "error",
 ) -> tables.Arrays:
     """Return the data coded for a model. What is not given comes from the columns it remembers.
 
     Args:
-        outcome: If False, neither the outcome nor the remembered weights are read, and y is 0.
         missing: By default, as in the fit.
     """
     columns = model.schema.columns
     if is_frame(X):
         if offset is None:
             offset = _remembered(X, columns.offset, "offset", NO_OFFSET)
-        if outcome and y is None:
+        if y is None:
             y = columns.formula.text if columns.formula else columns.outcome
-        if outcome and sample_weight is None:
+        if sample_weight is None:
             sample_weight = _remembered(X, columns.weight, "weights", NO_WEIGHT)
-    if not outcome:
-        y = np.zeros(len(Frame(X)) if is_frame(X) else inputs.matrix(X).shape[0])
     return tables.arrays(
         X,
         y,
@@ -93,11 +89,11 @@ class Table:
             offset = frame.pop(offset).to_numpy() if is_label(offset) else offset
         if frame is not None and columns.terms is not None:
             nothing = np.zeros(len(frame), bool)
-            self._values = frame.values(columns.terms, nothing, nothing, MISSING)
+            self._values = frame.values(columns.terms, nothing, nothing)
         elif columns.formula is not None:
             raise ValueError("This model has a formula, so it needs the table. Pass a data frame.")
         else:
-            self._X = tables.new_rows(X, None, columns)[0] if frame is None else self._stacked()
+            self._X = tables.new_rows(X, None, columns).X if frame is None else self._stacked()
             self._slices = {term.name: term.columns for term in structure.terms(model)}
         if offset is not None and not self._formula.adds_offset:
             self._formula = self._formula._replace(offsets=())
@@ -193,7 +189,7 @@ class Table:
 
 def _remembered(X: Any, name: str | None, role: str, remedy: str) -> str | None:
     """Return the name of a column that the fit used, once it is known to be in this table too."""
-    if name is not None and name not in Frame(X).all_names:
+    if name is not None and not Frame(X).has(name):
         problem = f"has no column {name!r}, from which the fit took its {role}"
         raise DataError(Fault(problem, remedy, "X", shell_remedy="Add it."))
     return name

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -20,7 +21,7 @@ from jaxlogreg._input.terms import Term
 from jaxlogreg._model.schema import Schema
 from jaxlogreg._status import Status
 
-FORMAT, VERSION = "jaxlogreg model", 2
+FORMAT, VERSION = "jaxlogreg model", 3
 
 
 def write(path: str | os.PathLike[str], model: Any) -> None:
@@ -31,13 +32,12 @@ def write(path: str | os.PathLike[str], model: Any) -> None:
             "A file cannot hold the function inverse_link. Fit without it, and apply it to "
             "decision_function."
         )
-    if np.ndim(model.status) or not np.isfinite(model.coef).all():
-        raise ValueError(
-            "Only one fit, with finite coefficients, can be saved. Pick a lane that has them."
-        )
-    history = np.asarray(model.history)
+    if not np.isfinite(model.coef).all():
+        raise ValueError(f"Only a fit with finite coefficients can be saved. {model.message}")
+    intercept, history = np.asarray(model.intercept), np.asarray(model.history)
     content = {
-        "intercept": np.asarray(model.intercept).tolist(),
+        # JSON has no infinity, so that of an absent class is written as text.
+        "intercept": np.where(intercept == -np.inf, np.array("-inf", object), intercept).tolist(),
         "coef": np.asarray(model.coef).tolist(),
         "status": str(Status(int(model.status))),
         "nll": float(model.nll),
@@ -99,7 +99,9 @@ def _verified(path: str | os.PathLike[str]) -> Any:
     content: Any = document.get("model")
     if document["version"] < 1 or document.get("sha256") != _checksum(content):
         raise _damaged(path)
-    return _from_version_1(content) if document["version"] == 1 else content
+    for migration in (_from_version_1, _from_version_2)[document["version"] - 1 :]:
+        content = migration(content)
+    return content
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
@@ -108,9 +110,17 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     return content | dict.fromkeys(added)
 
 
+def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content as version 3 has it. No penalty had made a term keep its levels."""
+    products = content["formula"]["products"] if content["formula"] else []
+    for term in itertools.chain(content["columns"] or [], *products):
+        term["is_shrunk"] = False
+    return content
+
+
 def _fields(content: Any) -> dict[str, Any]:
     terms = content["columns"] and [
-        Term(c["name"], c["levels"] and tuple(c["levels"]), c["reference"])
+        Term(c["name"], c["levels"] and tuple(c["levels"]), c["reference"], c["is_shrunk"])
         for c in content["columns"]
     ]
     columns = Columns(
@@ -124,7 +134,7 @@ def _fields(content: Any) -> dict[str, Any]:
     )
     plain = {field.name: content[field.name] for field in _plain_fields()}
     plain["classes"] = tuple(plain["classes"])
-    intercept = np.array(content["intercept"], np.float64)
+    intercept = np.array(content["intercept"], object).astype(np.float64)
     return {
         "intercept": intercept[()],
         "coef": np.array(content["coef"], np.float64).reshape(columns.width, *intercept.shape),

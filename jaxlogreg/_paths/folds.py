@@ -2,20 +2,35 @@
 
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg._errors import DataError, missing_values
 from jaxlogreg._input.cells import blanks
+from jaxlogreg._likelihoods.binary import Binary
+from jaxlogreg._likelihoods.multinomial import Multinomial
 from jaxlogreg._objective.rows import Rows
 from jaxlogreg._status import listed, shown_classes
 
 
+class Fold(NamedTuple):
+    """Each row's weight for training and for testing.
+
+    Attributes:
+        has_weight: Which classes the training rows have.
+        n_left_out: The held-out rows of other classes. They have no weight in `test`.
+    """
+
+    train: np.ndarray
+    test: np.ndarray
+    has_weight: np.ndarray
+    n_left_out: int
+
+
 def split(
     cv: Any, rows: Rows, classes: np.ndarray, seed: int, groups: np.ndarray | None = None
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each fold's weights for training and for testing."""
+) -> Iterator[Fold]:
     n, y = len(rows.y), rows.y
     rows = rows._replace(y=y.argmax(axis=1) if y.ndim == 2 else y)
     group = None if groups is None else _numbered(groups, rows.weight > 0)
@@ -49,16 +64,16 @@ def split(
                 f"Fold {name!r} has a group in both its training and its testing rows. Pass a "
                 "number as cv, or a splitter that keeps groups whole, such as GroupKFold."
             )
-        # A proportion belongs to both classes.
-        seen = np.union1d(np.floor(rows.y[train > 0]), np.ceil(rows.y[train > 0]))
-        seen = np.flatnonzero(train @ y) if y.ndim == 2 else seen
-        if absent := shown_classes(np.delete(classes, seen.astype(int))):
+        counter = Binary() if len(classes) == 2 else Multinomial(len(classes))
+        has_weight = counter.class_weights(y, train) > 0
+        if has_weight.sum() < 2:
+            absent = shown_classes(classes[~has_weight])
             raise ValueError(
-                f"The training rows of fold {name!r} have no row of class {listed(absent)}. Every "
-                "class needs rows in two folds or more: drop or merge so rare a class, or choose "
-                "other folds."
+                f"The training rows of fold {name!r} have no row of class {listed(absent)}, and a "
+                "fit needs two classes. Choose other folds."
             )
-        yield train, test
+        is_unknown = y @ ~has_weight > 0 if y.ndim == 2 else ~has_weight[y.astype(int)]
+        yield Fold(train, test * ~is_unknown, has_weight, int((test[is_unknown] > 0).sum()))
 
 
 def _stratified(count: int, rows: Rows, seed: int) -> np.ndarray:

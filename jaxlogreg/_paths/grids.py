@@ -1,11 +1,12 @@
 """The penalties along a path: the caller's own, or a grid fitted to the data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg._input import inputs
+from jaxlogreg._input.penalties import Penalties
 
 POINTS = 100
 # An automatic grid's first and last values, as multiples of its scale. The 1e-9 keeps rounding
@@ -39,6 +40,29 @@ class Grid(NamedTuple):
         return self._replace(l1=np.r_[self.l1, other.l1], l2=np.r_[self.l2, other.l2])
 
 
+def require_usable(name: str, values: Any) -> None:
+    entries = values if isinstance(values, list | tuple) else ()
+    has_names = isinstance(values, Mapping) or any(hasattr(entry, "keys") for entry in entries)
+    if has_names or any(isinstance(label, str) for label in getattr(values, "keys", tuple)()):
+        raise ValueError(
+            f"{name} gives penalties by name, which fit_path does not take. Pass a sequence of "
+            "numbers, or an array with a row for each fit and an entry for each column."
+        )
+    if isinstance(values, str) and values != "auto":
+        raise ValueError(f"{name} is {values!r}. Pass 'auto', a number or a sequence of numbers.")
+
+
+def strongest(l1: Any, l2: Any) -> Penalties:
+    """Return penalties that code a table as the whole path needs it."""
+    names, given = automatic(l1, l2), {"l1": 0.0 if l1 is None else l1, "l2": l2}
+    grids = (1.0 if name in names else _as_grid(name, given[name]) for name in given)
+    return Penalties(*(np.max(np.atleast_1d(grid), axis=0, initial=0) for grid in grids))
+
+
+def _as_grid(name: str, values: Any) -> np.ndarray:
+    return np.array(inputs.as_numbers(name, inputs.as_array(name, values)), float, ndmin=1)
+
+
 def automatic(l1: Any, l2: Any) -> tuple[str, ...]:
     """Return the names of the penalties whose values are ours to choose."""
     if l1 is None and np.ndim(l2) == 0 and not isinstance(l2, str):
@@ -53,10 +77,7 @@ def resolve(l1: Any, l2: Any, scale: Callable[[str], float]) -> Grid:
     for name in names:
         size = scale(name)  # A NaN in X is left for the fit to report.
         given[name] = (size if 0 < size < np.inf else 1.0) * np.geomspace(*SPANS[name], POINTS)
-    l1, l2 = (
-        np.atleast_1d(inputs.as_numbers(name, np.asarray(values))).astype(float)
-        for name, values in given.items()
-    )
+    l1, l2 = (_as_grid(name, values) for name, values in given.items())
     length = max(len(l1), len(l2), 1)
     if not {len(l1), len(l2)} <= {1, length}:
         raise ValueError(f"l1 has {len(l1)} values and l2 {len(l2)}. Pass one, or as many of each.")

@@ -6,11 +6,13 @@ from jaxlogreg._fitting.fit import warn_of
 from jaxlogreg._fitting.options import Options
 from jaxlogreg._input import tables
 from jaxlogreg._input.batches import Stream
+from jaxlogreg._model import standardized
 from jaxlogreg._model.path import Path
 from jaxlogreg._paths import grids
 from jaxlogreg._paths.study import Study
 from jaxlogreg._precision import float64, is_traced, usual_promotion
 from jaxlogreg._sources.placement import with_room
+from jaxlogreg._status import SeparationError
 
 MOST_DECADES = 4  # Added to an automatic grid,
 LEAST_GAIN = 1e-3  # for as long as each takes this share off the held-out loss.
@@ -43,7 +45,7 @@ def fit_path(
             default is "auto" if `l2` is one number, and otherwise 0.
         l2: Likewise. Its "auto" runs from a penalty that dwarfs the data to one they dwarf.
         standardize: As for `fit`. It is the default if either penalty is "auto", so that the
-            result does not depend on the columns' units.
+            result does not depend on the columns' units, or comes from a standardised path.
         cv: A number of stratified folds; each row's fold; (train, test) pairs of row numbers; or
             an object with a `split` method. A fold's penalty is scaled by its share of the weight.
             An automatic grid is extended while the held-out loss still falls at its end.
@@ -59,6 +61,9 @@ def fit_path(
         )
     if groups is not None and cv is None:
         raise ValueError("groups is for the folds of cross-validation. Pass cv=5 as well.")
+    grids.require_usable("l1", l1)
+    grids.require_usable("l2", l2)
+    standardize = standardized.resolved(standardize, l1, l2)
     standardize = bool(grids.automatic(l1, l2)) if standardize is None else standardize
     options = Options(
         l2=1.0,
@@ -67,6 +72,7 @@ def fit_path(
         standardize=standardize,
         class_weight=class_weight,
     )
+    options.require_readable()
     with float64(), usual_promotion():
         table = tables.arrays(
             X,
@@ -77,10 +83,15 @@ def fit_path(
             folds=cv,
             missing=missing,
             fit_intercept=fit_intercept,
+            penalties=grids.strongest(l1, l2),
             may_be_sparse=True,
         )
         options = options.following(table.columns)
-        path = with_room(table.rows.X, lambda: _path(Study(table, options, cv, seed), l1, l2))
+        try:
+            path = with_room(table.rows.X, lambda: _path(Study(table, options, cv, seed), l1, l2))
+        except SeparationError as error:
+            error.advise("For finite estimates, keep the penalties above 0.")
+            raise
     warn_of(next((model for model in path.models if model.aliased), path.models[0]), "")
     return path
 

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import jax
 
+from jaxlogreg._status import require_flag
+
 DEFAULT_STEPS = 10_000
 DEFAULT_PASSES = 100  # For minibatches, where an iteration is a pass over the rows.
 
@@ -76,6 +78,9 @@ class Optax:
             raise ValueError(
                 f"monitor is {self.monitor!r}. Pass one function of (intercept, coef)."
             )
+        require_flag("raw", self.raw)
+        if self.mean is not None:
+            require_flag("mean", self.mean)
         size = self.batch_size
         if size is not None and not (isinstance(size, Integral) and size > 0):
             raise ValueError(f"batch_size is {size!r}. Pass a positive whole number, or None.")

@@ -15,6 +15,10 @@ from jaxlogreg._status import Status
 PLATEAU = 1e-4  # An objective this share above the optimum's is not near it, whatever its slope.
 
 
+class NeedsDenseError(ValueError):
+    """The optimizer asks for evaluations that this source cannot give it."""
+
+
 class Goal(NamedTuple):
     """A stopping test free of units, for solvers that know no curvature of their own.
 
@@ -133,14 +137,24 @@ class OptaxSolver:
             return at.value, jnp.vdot(at.gradient, tangents[0])
 
         (point, memory), gradient = current, self._parts(self.factor * evaluation.gradient)
-        step, memory = optax.with_extra_args_support(self.optimizer).update(
-            gradient,
-            memory,
-            self._parts(point),
-            value=self.factor * evaluation.value,
-            grad=gradient,
-            value_fn=lambda parts: self.factor * value(jnp.append(*parts)),
-        )
+        try:
+            step, memory = optax.with_extra_args_support(self.optimizer).update(
+                gradient,
+                memory,
+                self._parts(point),
+                value=self.factor * evaluation.value,
+                grad=gradient,
+                value_fn=lambda parts: self.factor * value(jnp.append(*parts)),
+            )
+        except (TypeError, IndexError, AttributeError, AssertionError, ValueError) as error:
+            if isinstance(error, NeedsDenseError):
+                raise
+            raise ValueError(
+                f"The optimizer could not take a step ({type(error).__name__}: {error}). It gets "
+                "one gradient of the pair (intercept, coef), with value, grad and value_fn. If it "
+                "needs more, as dpsgd needs each row's gradient, write the loop yourself with "
+                "jaxlogreg.core."
+            ) from error
         return _constant(jnp.append(*optax.apply_updates(self._parts(point), step))), memory
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxlogreg._arrays import Array
 from jaxlogreg._likelihoods.program import Program
 from jaxlogreg._objective.derivatives import Evaluation
+from jaxlogreg._objective.objective import Objective
 from jaxlogreg._solvers.state import State
 
 MOST_ENTRIES = 2**27  # In a whole record: a gigabyte.
@@ -50,12 +51,13 @@ class Monitored:
     """A solver whose memory is that of another, and a record with a row for each iteration.
 
     Attributes:
-        estimates: Takes a point, and returns the caller's intercept and coefficients.
+        estimates: Takes `objective` and a point. Returns the caller's intercept and coefficients.
     """
 
     solver: Any
     monitor: Monitor
-    estimates: jax.tree_util.Partial
+    estimates: Callable[[Objective, Array], tuple[Array, Array]]
+    objective: Objective
 
     @jax.jit
     def init(self, point: Array) -> State:
@@ -78,4 +80,4 @@ class Monitored:
         return state._replace(memory=(state.memory, record))
 
     def _results(self, point: Array) -> Any:
-        return self.monitor.program(self.monitor.constants, *self.estimates(point))
+        return self.monitor.program(self.monitor.constants, *self.estimates(self.objective, point))

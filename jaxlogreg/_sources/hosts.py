@@ -5,7 +5,7 @@ its next message, so the others raise too instead of waiting for it.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,6 +78,9 @@ class AcrossHosts(Source):
         answer = self._local.sum(query) if self._local.shape[0] else None
         answers = exchange(type(query).__name__, answer, types=[Evaluation])
         return functools.reduce(query.merge, [part for part in answers if part is not None])
+
+    def mapped(self, change: Callable[[Rows], Rows]) -> "AcrossHosts":
+        return AcrossHosts(self._local.mapped(change) if self._local.shape[0] else self._local)
 
     def pilot(self) -> Rows:
         return _joined("pilot", self._local.pilot() if self._local.shape[0] else None)

@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg._inference.summary import Summary
+from jaxlogreg._status import require_kind
 from jaxlogreg.plot._axes import axes, legend
 
+SUMMARIZE = "Pass jlr.summarize(model, table)."
 WIDEST_RATIO = 1e12  # An interval beyond this is as good as infinite, and is cut off.
 
 
 def coefficients(summary: Summary, *, ax: Any = None) -> Any:
     """Draw a forest plot: odds ratios on a log axis, with reference levels and the numbers."""
+    require_kind("summary", summary, Summary, SUMMARIZE)
     rows = [row for row in summary.rows if not row.is_intercept]
     ax, places = axes(ax, 7, 1.1 + 0.28 * len(rows)), -np.arange(len(rows))
     values = np.reshape([(row.odds_ratio, row.lower, row.upper) for row in rows], (-1, 3))
@@ -40,6 +43,7 @@ def effect(
     summary: Summary, variable: str, *, by: str | None = None, values: Any = None, ax: Any = None
 ) -> Any:
     """Draw the average probability, with its band, if every row had each value of `variable`."""
+    require_kind("summary", summary, Summary, SUMMARIZE)
     curve, ax, lines = summary.curve(variable, values, by=by), axes(ax), {}
     is_discrete = curve.is_categorical or len(curve.values) <= 2
     for k, group in enumerate(curve.groups):

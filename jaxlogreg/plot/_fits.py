@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg._model.model import Model
+from jaxlogreg._model.model import Model, require_model
 from jaxlogreg._model.path import Path
+from jaxlogreg._status import require_kind
 from jaxlogreg.plot._axes import axes, legend, new_figure
 
 MOST_LABELS = 8
@@ -22,6 +23,7 @@ def history(model: Model, *, ax: Any = None) -> Any:
 
     What an `Optax` monitored is drawn on a second axis.
     """
+    require_model(model, "plot.history")
     ax, values = axes(ax), np.asarray(model.history)
     above = values - np.nanmin(values)
     ax.plot(np.where(above > 0, above, np.nan), marker="o" if model.n_iter < 40 else "")
@@ -46,6 +48,7 @@ def path(result: Path, *, ax: Any = None) -> Any:
 
     `ax` may be a pair. Given one, the loss goes on a second axis. Returns the coefficients' axes.
     """
+    require_kind("result", result, Path, "Pass the result of jlr.fit_path.")
     name = "l1" if np.ptp(result.l1, axis=0).any() else "l2"
     penalty = getattr(result, name).reshape(len(result.models), -1).mean(axis=1)
     if ax is None and result.cv_loss is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogreg._input import labels
 from jaxlogreg._input.cells import spelt
 from jaxlogreg._model import reading, structure
-from jaxlogreg._model.model import Model
+from jaxlogreg._model.model import Model, require_model
 from jaxlogreg.plot._axes import axes, legend
 
 Z = 1.959964  # For 95% intervals.
@@ -27,6 +27,7 @@ def calibration(
 
     The bars are Wilson's 95% intervals, and the axes reach only as far as they do.
     """
+    require_model(model, "plot.calibration")
     ax = _unit_square(ax, "predicted probability", "observed share, with 95% CI")
     lines, reach = {}, 0.0
     for label, p, positive, negative, squares in _by_class(model, X, y, sample_weight, offset):
@@ -55,6 +56,7 @@ def roc(
     ax: Any = None,
 ) -> Any:
     """Draw the ROC curve of each class against the rest, with the area under it."""
+    require_model(model, "plot.roc")
     ax, lines = _unit_square(ax, "false positive rate", "true positive rate"), {}
     for label, _, positive, negative, _ in _by_class(model, X, y, sample_weight, offset):
         true, false = (np.r_[0, w[::-1].cumsum()] / w.sum() for w in (positive, negative))
@@ -74,11 +76,13 @@ def _by_class(
     given = reading.arrays(model, X, y, sample_weight, offset)
     rows = given.rows
     proba = model.predict_proba(rows.X, offset=rows.offset if given.columns.has_offset else None)
-    shares, kept, result = labels.shares(rows.y, model.classes), rows.weight > 0, []
+    shares, kept, result = labels.shares(rows.y, rows.weight, model.classes), rows.weight > 0, []
     # As in a summary, whole weights count units of weight 1, and any others are sampling weights.
     squares = rows.weight if (rows.weight % 1 == 0).all() else rows.weight**2
     classes, is_counts = model.schema.classes, model.schema.columns.coding.is_counts
     for k in range(len(classes) == 2, len(classes)):
+        if len(classes) > 2 and not (proba[:, k].any() or shares[kept, k].any()):
+            continue  # The class is absent from the fit, and from these rows.
         p, which = np.unique(proba[kept, k], return_inverse=True)
         parts = rows.weight * shares[:, k], rows.weight * (1 - shares[:, k]), squares
         sums = (np.bincount(which, part[kept]) for part in parts)

@@ -1,15 +1,18 @@
 """From the tree of a formula to its list of terms, before any data are read."""
 
-import difflib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from jaxlogreg._input.formulas import expressions
 from jaxlogreg._input.formulas.expressions import CATEGORICAL, arguments
 from jaxlogreg._input.formulas.syntax import DEEPEST, Node, parse
-from jaxlogreg._status import listed
+from jaxlogreg._status import nearest_or_all
 
-MOST_PRODUCTS = 200_000  # formulaic multiplies out so many in a few seconds.
+MOST_TERMS = 10_000  # So many are coded in a second or two.
+MOST_PRODUCTS = 1_000_000  # Of two sums of terms, before repeats are removed: about a second.
+
+Terms = list[frozenset[int]]
+"""Each term's factors by number, with no term twice."""
 
 
 class Draft(NamedTuple):
@@ -40,6 +43,12 @@ class Draft(NamedTuple):
         """The variables that stand in C()."""
         return {f.variables()[0] for f in self.factors if f.is_call(*CATEGORICAL)}
 
+    @property
+    def with_reference(self) -> set[str]:
+        """The variables whose reference level is stated."""
+        calls = [factor for factor in self.factors if factor.is_call(*CATEGORICAL)]
+        return {call.variables()[0] for call in calls if "ref" in arguments(call)}
+
 
 def outcome_columns(text: str) -> list[str]:
     """Return the columns on the left of a formula."""
@@ -66,9 +75,9 @@ def draft(text: str, columns: Collection[str], features: Sequence[str]) -> Draft
             summands.append((sign, node))
     taken = {name for node in (outcome, *offsets) for name in node.variables()}
     factors = _Factors([name for name in features if name not in taken])
-    written = " ".join(f"{sign} {factors.written(node, 0)[0]}" for sign, node in summands)
+    numbered = sorted(factors.summed(summands, 0), key=len)
     _require_columns(parse(text), columns)
-    terms = [tuple(factors.nodes[k] for k in term) for term in _multiplied_out(written)]
+    terms = [tuple(factors.nodes[k] for k in sorted(term)) for term in numbered]
     for factor in (factor for term in terms for factor in term):
         if outcome.kind == factor.kind == "name" and factor.value == outcome.value:
             raise factor.mistake("The outcome cannot also be a predictor. Remove it here.")
@@ -120,58 +129,53 @@ def _summands(node: Node) -> list[tuple[str, Node]]:
 
 
 class _Factors:
-    """The factors met so far. formulaic sees only their numbers, so it has nothing to run."""
+    """The factors met so far, and R's algebra of the terms that they make."""
 
     def __init__(self, dot: list[str]) -> None:
         self.nodes: list[Node] = []
         self._dot = dot
         self._numbers: dict[object, int] = {}
 
-    def written(self, node: Node, depth: int) -> tuple[str, int]:
-        """Return a part in formulaic's notation, and at most how many products it makes."""
+    def summed(self, summands: list[tuple[str, Node]], depth: int) -> Terms:
+        total: dict[frozenset[int], None] = {}
+        for sign, node in summands:
+            for term in self._terms(node, depth + 1):
+                if sign == "+":
+                    total[term] = None
+                else:
+                    total.pop(term, None)
+            _require_few(total, node)
+        return list(total)
+
+    def _terms(self, node: Node, depth: int) -> Terms:
         if depth > DEEPEST:
             raise node.mistake(f"This is nested over {DEEPEST} deep. Simplify it.")
-        text, size = self._written(node, depth + 1)
-        if size > MOST_PRODUCTS:
-            raise node.mistake(
-                f"This multiplies out to over {MOST_PRODUCTS:,} products. Ask for fewer "
-                "interactions."
-            )
-        return text, size
-
-    def _written(self, node: Node, depth: int) -> tuple[str, int]:
         if node.kind in ("name", "call"):
-            return self._numbered(node), 1
+            return [self._numbered(node)]
         if node.kind == ".":
             if not self._dot:
                 raise node.mistake("No columns are left for the dot. For none, write 1.")
-            names = [self._numbered(node._replace(kind="name", value=v)) for v in self._dot]
-            return f"({' + '.join(names)})", len(names)
+            return [self._numbered(node._replace(kind="name", value=name)) for name in self._dot]
         if node.kind == "(":
-            return self.written(node.args[0], depth)
+            return self._terms(node.args[0], depth + 1)
         if node.kind in ("+", "-") and len(node.args) == 2:
-            parts = [(sign, *self.written(part, depth)) for sign, part in _summands(node)]
-            text = " ".join(f"{sign} {part}" for sign, part, _ in parts)
-            return f"({text.removeprefix('+ ')})", sum(size for _, _, size in parts)
+            return self.summed(_summands(node), depth)
         if node.kind == "^":
             if node.args[0].kind in ("name", "call"):
                 raise node.mistake(f"Here ^ crosses terms. For a power, write I({node.source}).")
-            (text, size), power = self.written(node.args[0], depth), expressions.count(node.args[1])
-            return f"({text} ^ {power})", size**power
+            base = power = self._terms(node.args[0], depth + 1)
+            for _ in range(min(expressions.count(node.args[1]), len(base)) - 1):
+                power = _crossed(power, base, node)
+            return power
         if node.kind in ("*", ":", "/", "%in%"):
-            (left, m), (right, n) = (self.written(arg, depth) for arg in node.args)
-            if node.kind == "/" and not _multiplied_out(f"+ {left}"):
-                raise node.mistake("There are no terms before the /. Add one.")
-            if node.kind == "%in%":  # R nests in all the factors on the right at once.
-                within = sorted({k for term in _multiplied_out(f"+ {right}") for k in term})
-                return f"({left}{''.join(f' : f{k}' for k in within)})", m
-            return f"({left} {node.kind} {right})", m * n + (m + n) * (node.kind != ":")
+            left, right = (self._terms(arg, depth + 1) for arg in node.args)
+            return _joined(left, right, node)
         raise node.mistake(
             "This is not a term. Arithmetic and comparisons go inside I(), and an odd name in "
             "`backquotes`. A 0 or 1 stands alone, and random effects are not supported."
         )
 
-    def _numbered(self, factor: Node) -> str:
+    def _numbered(self, factor: Node) -> frozenset[int]:
         if not factor.is_call(*CATEGORICAL):
             expressions.check(factor)
         elif (column := arguments(factor)["x"]).kind != "name":
@@ -180,16 +184,40 @@ class _Factors:
         if key not in self._numbers:
             self._numbers[key] = len(self.nodes)
             self.nodes.append(factor)
-        return f"f{self._numbers[key]}"
+        return frozenset([self._numbers[key]])
 
 
-def _multiplied_out(written: str) -> list[list[int]]:
-    """Return each term's factors by number, in R's order."""
-    from formulaic.parser import DefaultFormulaParser
+def _joined(left: Terms, right: Terms, node: Node) -> Terms:
+    """Return the terms of left * right, or of whichever other operator the node is."""
+    if node.kind == ":":
+        return _crossed(left, right, node)
+    if node.kind == "%in%":  # R nests in all the factors on the right at once.
+        return _crossed(left, [frozenset().union(*right)], node)
+    if node.kind == "*":
+        return list(dict.fromkeys([*left, *right, *_crossed(left, right, node)]))
+    if not left:
+        raise node.mistake("There are no terms before the /. Add one.")
+    return list(dict.fromkeys([*left, *_crossed([frozenset().union(*left)], right, node)]))
 
-    terms = DefaultFormulaParser(include_intercept=False).get_terms(f"1 {written}").root
-    numbered = [[int(f.expr[1:]) for f in term.factors if f.expr != "1"] for term in terms]
-    return sorted((sorted(term) for term in numbered if term), key=len)
+
+def _crossed(left: Terms, right: Terms, node: Node) -> Terms:
+    if len(left) * len(right) > MOST_PRODUCTS:
+        raise node.mistake(
+            f"This multiplies out to over {MOST_PRODUCTS:,} products. Ask for fewer interactions."
+        )
+    terms: dict[frozenset[int], None] = {}
+    for term in left:
+        terms |= dict.fromkeys(term | other for other in right)
+        _require_few(terms, node)
+    return list(terms)
+
+
+def _require_few(terms: Collection[frozenset[int]], node: Node) -> None:
+    if len(terms) > MOST_TERMS:
+        raise node.mistake(
+            f"Here the formula multiplies out to over {MOST_TERMS:,} terms. Ask for fewer "
+            "interactions or, to fit very many plain columns, name the outcome and use no formula."
+        )
 
 
 def _require_columns(tree: Node, columns: Collection[str]) -> None:
@@ -197,8 +225,11 @@ def _require_columns(tree: Node, columns: Collection[str]) -> None:
     for node in tree.walk():
         if node.is_call(*CATEGORICAL) and (ref := arguments(node).get("ref")):
             if ref.kind not in ("text", "number", "-"):
-                raise ref.mistake("The reference is a level. Put it in quotes.")
+                name = arguments(node)["x"].source
+                raise ref.mistake(
+                    f"Only the reference level can be chosen. Put it in quotes, as in C({name}, "
+                    "ref='a')."
+                )
         elif node.kind == "name" and node.value not in known:
-            close = difflib.get_close_matches(node.value, columns, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {listed(list(columns))}."
+            hint = nearest_or_all(node.value, columns)
             raise node.mistake(f"The table has no column {node.value!r}. {hint}")

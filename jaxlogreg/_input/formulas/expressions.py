@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._input.cells import as_float
+from jaxlogreg._input.cells import as_float, matches
 from jaxlogreg._input.formulas import bases
 from jaxlogreg._input.formulas.syntax import COMPARISONS, DEEPEST, Node
 from jaxlogreg._input.terms import Term
@@ -53,6 +53,8 @@ MOST_DEGREES = 100  # Far past any polynomial or spline that a regression can su
 
 def arguments(call: Node) -> dict[str, Node]:
     """Return a call's arguments by name."""
+    if call.value == "relevel":
+        raise call.mistake("A formula has no function 'relevel'. Write C(x, ref='a').")
     if call.value not in PARAMETERS:
         raise call._replace(end=call.start + len(call.value)).mistake(
             f"A formula has no function {call.value!r}. Use one of {', '.join(PARAMETERS)}; or "
@@ -110,7 +112,7 @@ def check_kinds(node: Node, terms: Mapping[str, Term]) -> None:
     """Raise if an expression computes with text, or compares a column with what it never holds."""
     if node.kind in COMPARISONS and any(arg.kind == "text" for arg in node.args):
         name, text = sorted(node.args, key=lambda arg: arg.kind)
-        if text.value not in (levels := terms[name.value].levels or ()):
+        if matches([text.value], levels := terms[name.value].levels or ()) == [None]:
             holds = listed(levels) or "numbers"
             raise text.mistake(f"Column {name.value!r} holds {holds}. Compare it with those.")
     elif node.kind == "name" and None in level_numbers(terms[node.value]):
@@ -149,10 +151,12 @@ class Scope(NamedTuple):
             return self.numbers(node.value)
         if any(arg.kind == "text" for arg in node.args):
             name, text = sorted(node.args, key=lambda arg: arg.kind)
-            levels = np.array(self.terms[name.value].levels or (), object)
-            if not len(levels):
+            if not (levels := self.terms[name.value].levels or ()):
                 check_kinds(node, self.terms)
-            return LOGIC[node.kind](levels, text.value)[self.values[name.value]].astype(float)
+            (wanted,) = matches([text.value], levels)
+            # The last entry is that of an unseen level.
+            is_equal = np.array([*(level == wanted for level in levels), False])
+            return LOGIC[node.kind](is_equal, True)[self.values[name.value]].astype(float)
         args = (arguments(node)["x"],) if node.kind == "call" else node.args
         operands = [self.value(arg) for arg in args]
         with np.errstate(all="ignore"):
@@ -162,7 +166,9 @@ class Scope(NamedTuple):
 
     def numbers(self, name: str) -> np.ndarray:
         term, values = self.terms[name], self.values[name]
-        return values if term.levels is None else np.array(level_numbers(term), float)[values]
+        if term.levels is None:
+            return values
+        return np.array(level_numbers(term), float)[np.maximum(values, 0)]
 
     def _applied(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
         x = operands[0]

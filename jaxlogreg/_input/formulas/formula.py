@@ -23,6 +23,7 @@ class Factor(NamedTuple):
         variable: The column that it is; None if it is the expression that `name` spells.
         levels: None if it is numeric. Each level but the reference gets an indicator.
         width: The number of its columns, if it is numeric.
+        is_shrunk: As in `Term`.
     """
 
     name: str
@@ -30,10 +31,11 @@ class Factor(NamedTuple):
     levels: tuple[str, ...] | None = None
     reference: str | None = None
     width: int = 1
+    is_shrunk: bool = False
 
     @property
     def term(self) -> Term:
-        return Term(self.name, self.levels, self.reference)
+        return Term(self.name, self.levels, self.reference, self.is_shrunk)
 
     @property
     def names(self) -> list[str]:
@@ -51,7 +53,10 @@ class Factor(NamedTuple):
             value = scope.value(parse(self.name))
         else:
             value = scope.values[self.variable] if self.levels else scope.numbers(self.variable)
-        return value.astype(int, copy=False) if self.levels else value.reshape(-1, self.width)
+        if not self.levels:
+            return value.reshape(-1, self.width)
+        # An unseen level is MISSING. Only a shrunk factor can do without any.
+        return (value if self.is_shrunk else np.maximum(value, 0)).astype(int, copy=False)
 
 
 Product = tuple[Factor, ...]
@@ -79,7 +84,8 @@ class Formula(NamedTuple):
     @classmethod
     def plain(cls, terms: Sequence[Term]) -> "Formula":
         """Return the formula that adds up some columns."""
-        return cls("", tuple((Factor(t.name, t.name, t.levels, t.reference),) for t in terms))
+        factors = (Factor(t.name, t.name, t.levels, t.reference, 1, t.is_shrunk) for t in terms)
+        return cls("", tuple((factor,) for factor in factors))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -97,13 +103,20 @@ class Formula(NamedTuple):
 
     def matrix(self, scope: Scope, may_be_sparse: bool = False) -> Any:
         n, widths = len(scope.used), [width_of(product) for product in self.products]
-        per_row = sum(math.prod(f.width for f in product) for product in self.products)
-        size = n * sum(widths) * np.float64().nbytes
-        if sum(widths) > coding.LEAST_EXPANSION * per_row:
-            if may_be_sparse and size > coding.SPARSE_FROM_BYTES:
-                return sparse.hstack([_sparse(p, scope) for p in self.products], format="csr")
-            if size > coding.MOST_DENSE_BYTES:
-                raise too_wide(self.products, f"a dense X would take {size / coding.GIB:.1f} GiB")
+        per_row, entry = entries_per_row(self.products), np.float64().nbytes
+        is_mostly_zero = sum(widths) > coding.LEAST_EXPANSION * per_row
+        is_sparse = may_be_sparse and is_mostly_zero
+        is_sparse &= coding.is_better_sparse(n * sum(widths) * entry, scope.terms.values())
+        stored = per_row if is_sparse else sum(widths)
+        is_expanded = stored > coding.LEAST_EXPANSION * len(scope.terms)
+        if is_expanded and (size := n * stored * entry) > coding.MOST_DENSE_BYTES:
+            raise too_wide(
+                self.products,
+                f"X would take {size / coding.GIB:.1f} GiB, where the limit is "
+                f"{coding.MOST_DENSE_BYTES / coding.GIB:g} GiB",
+            )
+        if is_sparse:
+            return sparse.hstack([_sparse(p, scope) for p in self.products], format="csr")
         dtype = np.result_type(float, *{values.dtype for values in scope.values.values()})
         X, first = np.zeros((n, sum(widths)), dtype, order="F"), 0
         for product, width in zip(self.products, widths, strict=True):
@@ -126,10 +139,15 @@ def width_of(product: Product) -> int:
     return math.prod(len(factor.names) for factor in product)
 
 
+def entries_per_row(products: Sequence[Product]) -> int:
+    """Return how many of a row's columns can be other than 0."""
+    return sum(math.prod(factor.width for factor in product) for product in products)
+
+
 def too_wide(products: Sequence[Product], why: str) -> DataError:
     widest = max(products, key=width_of)
     problem = f"The term {name_of(widest)} has {width_of(widest):,} columns, and {why}"
-    return DataError(Fault(problem, "Leave it out, or merge levels."))
+    return DataError(Fault(problem, "Leave it out, merge levels, or lower its degrees."))
 
 
 def _entries(product: Product, scope: Scope) -> Iterator[tuple[Any, Any, Any]]:
@@ -145,7 +163,7 @@ def _entries(product: Product, scope: Scope) -> Iterator[tuple[Any, Any, Any]]:
         if factor.levels:
             is_coded = np.array([level != factor.reference for level in factor.levels])
             cell = cell + stride * (np.cumsum(is_coded) - 1)[value]
-            in_cell = in_cell & is_coded[value]
+            in_cell = in_cell & np.append(is_coded, False)[value]
         else:
             numeric.append([(stride * k, value[:, k]) for k in range(factor.width)])
         stride *= len(factor.names)

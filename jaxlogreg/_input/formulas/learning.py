@@ -1,20 +1,29 @@
 """What a formula learns from the rows of a fit: its levels, its contrasts and its knots."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from jaxlogreg._input import coding
+from jaxlogreg._input.cells import matches
 from jaxlogreg._input.formulas import expressions
 from jaxlogreg._input.formulas.algebra import Draft
 from jaxlogreg._input.formulas.expressions import CATEGORICAL, Scope, arguments
-from jaxlogreg._input.formulas.formula import Factor, Formula, Product, too_wide, width_of
+from jaxlogreg._input.formulas.formula import (
+    Factor,
+    Formula,
+    Product,
+    entries_per_row,
+    name_of,
+    too_wide,
+    width_of,
+)
 from jaxlogreg._input.formulas.syntax import Node
 from jaxlogreg._input.frames import Frame, require_distinct
 from jaxlogreg._input.terms import Term
 from jaxlogreg._status import listed
 
 MOST_COLUMNS = 1_000_000  # Two variables crossed, each with the most levels allowed.
+MOST_ENTRIES = 20_000  # In one row. Twice the coefficients that need no penalty.
 TRUTHS = ("False", "True")
 
 
@@ -36,7 +45,9 @@ def with_references(draft: Draft, terms: Sequence[Term]) -> tuple[Term, ...]:
     return tuple(term._replace(reference=chosen.get(term.name, term.reference)) for term in terms)
 
 
-def learn(draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool) -> Formula:
+def learn(
+    draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool, shrinks: Callable[[str], bool]
+) -> Formula:
     """Return the formula, having learned from the scope's rows."""
     numeric = {f.value for f in draft.factors if f.kind == "name" and frame.is_numeric(f.value)}
     factors = {node: _factor(node, scope, numeric) for node in draft.factors}
@@ -51,6 +62,9 @@ def learn(draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool) -> Form
         products.setdefault(frozenset(product), product)
     has_intercept = draft.has_intercept and fit_intercept
     coded = _contrasted(sorted(products.values(), key=len), has_intercept)
+    coded = _shrunk(coded, shrinks, draft.with_reference)
+    if entries_per_row(coded) > MOST_ENTRIES:
+        raise too_wide(coded, f"a formula may give each row at most {MOST_ENTRIES:,} numbers")
     if sum(map(width_of, coded)) > MOST_COLUMNS:
         raise too_wide(coded, f"the limit for a formula is {MOST_COLUMNS:,}")
     offsets = tuple(node.source for node in draft.offsets)
@@ -62,9 +76,9 @@ def learn(draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool) -> Form
 
 def _level(ref: Node, levels: set[str]) -> str | None:
     if ref.kind == "text":
-        return coding.level_of(ref.value, levels)
+        return matches([ref.value], levels)[0]
     is_truth = ref.source.isalpha()
-    return coding.level_of(ref.source if is_truth else expressions.number(ref), levels)
+    return matches([ref.source if is_truth else expressions.number(ref)], levels)[0]
 
 
 def _factor(node: Node, scope: Scope, numeric: set[str]) -> Factor:
@@ -72,7 +86,7 @@ def _factor(node: Node, scope: Scope, numeric: set[str]) -> Factor:
     if node.kind == "name" and node.value in numeric:
         return Factor(node.value, node.value)
     if node.kind == "name" or node.is_call(*CATEGORICAL):
-        name, levels, reference = scope.terms[node.variables()[0]]
+        name, levels, reference, _ = scope.terms[node.variables()[0]]
         return Factor(f"C({name})" if name in numeric else name, name, levels, reference)
     expressions.check_kinds(node, scope.terms)
     if expressions.is_logical(node):
@@ -102,6 +116,21 @@ def _contrasted(products: Sequence[Product], has_intercept: bool) -> tuple[Produ
         for factor in product:
             holders.setdefault(factor, set()).add(position)
     return tuple(coded)
+
+
+def _shrunk(
+    products: Sequence[Product], shrinks: Callable[[str], bool], with_reference: Collection[str]
+) -> tuple[Product, ...]:
+    """Return the terms with every level wherever a penalty would make the reference matter."""
+    interacting = {factor.name for product in products if len(product) > 1 for factor in product}
+
+    def coded(factor: Factor, term: str) -> Factor:
+        fewest = 2 if factor.name in interacting else 3
+        if len(factor.levels or ()) < fewest or factor.variable in with_reference:
+            return factor
+        return factor._replace(reference=None, is_shrunk=True) if shrinks(term) else factor
+
+    return tuple(tuple(coded(f, name_of(product)) for f in product) for product in products)
 
 
 def _has_margin(rest: list[Factor], holders: Mapping[Factor, set[int]]) -> bool:

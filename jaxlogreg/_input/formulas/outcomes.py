@@ -13,7 +13,7 @@ def computed(
     node: Node, frame: Frame, kept: np.ndarray, is_fit: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return y, and for cbind(successes, failures) each row's number of trials."""
-    terms = frame.terms(kept, True, node.variables())
+    terms = frame.terms(kept, node.variables())
     scope = Scope({term.name: term for term in terms}, frame.values(terms, kept, kept), kept, {})
     if is_fit:  # Other rows need not hold the level that the outcome is compared with.
         expressions.check_kinds(node, scope.terms)

@@ -22,6 +22,7 @@ INFIX = {"~": 1, "|": 2, "&": 3, "+": 6, "-": 6, "*": 7, "/": 7, "%in%": 8, ":":
 INFIX |= dict.fromkeys(COMPARISONS, 5)
 PREFIX = {"!": 4, "+": 10, "-": 10}
 TRUTHS = {"TRUE": "1", "True": "1", "FALSE": "0", "False": "0"}
+MOST_SHOWN = 400  # Characters of a formula that a message quotes.
 DEEPEST = 100  # Far past any formula in use, and well within Python's stack.
 
 
@@ -65,7 +66,9 @@ class Node(NamedTuple):
     def mistake(self, message: str) -> FormulaError:
         line = "".join(letter if letter.isprintable() else " " for letter in self.formula)
         carets = " " * self.start + "^" * max(self.end - self.start, 1)
-        return FormulaError(f"{message}\n    {line}\n    {carets}")
+        first = max(self.start - MOST_SHOWN // 2, 0)
+        shown = slice(first, first + MOST_SHOWN)
+        return FormulaError(f"{message}\n    {line[shown]}\n    {carets[shown]}")
 
 
 @functools.lru_cache(maxsize=256)

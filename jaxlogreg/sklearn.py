@@ -21,6 +21,7 @@ from jaxlogreg._status import SeparationError, require_flag
 
 __all__ = ["LogisticRegression"]
 
+UNDERFLOW = 800  # A logit this far below another has a probability of exactly 0.
 SOLVERS = (
     "auto",
     "lbfgs",
@@ -131,6 +132,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
+        if (is_absent := np.isinf(self.intercept_)).any():  # Calibrators refuse an infinite score.
+            logits[:, is_absent] = logits[:, ~is_absent].min(axis=1, keepdims=True) - UNDERFLOW
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
     def predict(self, X: Any) -> np.ndarray:

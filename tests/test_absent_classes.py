@@ -104,6 +104,7 @@ def test_the_estimator_keeps_a_class_of_no_weight(class_weight, weight):
     balanced = class_weight if class_weight == "balanced" else None
     want = jlr.fit(X[Y != 1], Y[Y != 1], l2=0.5, class_weight=balanced).predict_proba(X)
     np.testing.assert_allclose(proba, np.insert(want, 1, 0, axis=1), rtol=1e-6, atol=0)
+    assert np.isfinite(estimator.decision_function(X)).all()
 
 
 @pytest.mark.parametrize("labels", [np.asarray, lambda y: np.eye(3)[y]])

@@ -304,6 +304,15 @@ def test_amounts_in_one_currency_are_numbers(run, form):
     assert run("fit d --target y", amounts(typed)) == run("fit d --target y", amounts(float))
 
 
+def test_whole_dollars_as_numbers_and_as_levels(run, fitted):
+    prices = np.resize([1500, 2500, 4000], 60)
+    data = FRAME.assign(x=[f"${price:,}" for price in prices]).to_csv(index=False)
+    want = jlr.fit(FRAME.assign(x=prices), "y").coef[0]
+    assert fitted("--target y", data)["coef"]["x"] == pytest.approx(want)
+    fitted("--formula y~C(x)", data := data.replace(",500", "").replace(",000", ""))
+    assert run("predict m.json d", data)[0] == 0
+
+
 @pytest.mark.parametrize("odd", ["\u20b9{}", "{}"])
 def test_mixed_currencies_are_an_error(run, odd):
     code, _, error = run(

@@ -51,6 +51,30 @@ def test_a_lasso_s_tie_goes_to_the_shortest_coefficients(y, classes):
     assert np.array_equal(lasso.coef == 0, abs(nearly.coef) < 1e-5)
 
 
+@pytest.mark.parametrize("classes", [3, 4, 7])
+def test_breaking_ties_changes_no_probability(classes):
+    table = pd.read_csv("examples/anes96.csv")
+    frame, y = table[["educ"]].astype("category"), table.PID % classes
+    indicators = pd.get_dummies(table.educ).to_numpy(float)
+    for l1 in np.geomspace(20, 0.5, 8):
+        want = jlr.fit(indicators, y, l1=l1).predict_proba(indicators)
+        np.testing.assert_allclose(jlr.fit(frame, y, l1=l1).predict_proba(frame), want, atol=1e-7)
+
+
+def test_a_model_of_another_coding_can_be_a_start():
+    table = sites()
+    got = jlr.fit(table, "y", l2=2, init=jlr.fit(table, "y"))
+    np.testing.assert_allclose(got.coef, jlr.fit(table, "y", l2=2).coef, atol=1e-7)
+
+
+def test_padding_decides_neither_the_positive_class_nor_the_clusters():
+    clean = sites().replace({"y": {0: "no", 1: "yes"}})
+    padded = clean.assign(y=clean.y.mask(clean.y == "yes", np.where(clean.x > 0, " yes", "  yes")))
+    np.testing.assert_allclose(jlr.fit(padded, "y").coef, (model := jlr.fit(clean, "y")).coef)
+    cluster = [f"g{k % 10}{' ' * (k % 3)}" for k in range(240)]
+    assert jlr.summarize(model, clean, cluster=cluster).df == 9
+
+
 def test_a_path_and_its_folds_do_not_depend_on_spelling():
     table = sites()
     table.loc[0, "site"] = "rare"  # Its fold does not train on it.

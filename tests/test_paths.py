@@ -69,7 +69,15 @@ def test_a_penalty_from_a_standardised_path_gives_that_path_s_model(name, grid):
     X, y = sample()
     path = pickle.loads(pickle.dumps(jlr.fit_path(X * UNITS, y, **grid)))
     values = getattr(path, name)
-    for penalty in (values[50], list(values)[50], values[50:].max(), 2 * values[50] / 2):
+    one = values[50]
+    for penalty in (
+        one,
+        list(values)[50],
+        values[50:].max(),
+        2 * one / 2,
+        np.ones(3) * one,
+        np.median([one] * values[:1] ** 0),
+    ):
         np.testing.assert_allclose(
             jlr.fit(X * UNITS, y, **{name: penalty}).coef, path.coef[50], 1e-6
         )

@@ -25,6 +25,8 @@ NUMERAL = re.compile("|".join(PATTERNS.values()))
 
 # Unicode's currency signs. Letters may say whose it is, as in US$ and R$.
 CURRENCY = "[A-Z]{0,3}[$\u00a2-\u00a5\u058f\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6]"
+# Dollars, pounds, yen and rupees that stand first are written with a decimal point.
+POINT_CURRENCY = "^-?(US)?[$\u00a3\u00a5\u20b9] ?-?[0-9]"
 # A sign before the digits, perhaps after a minus or a bracket; or one after them.
 BESIDE_DIGITS = rf"^([-+(\u2212]?){CURRENCY}\s*|\s*{CURRENCY}(\)?)$"
 
@@ -40,10 +42,11 @@ def without_currency(column: pl.Series) -> tuple[pl.Series, Fault | None]:
     if not signs.count():
         return column, None
     bare = column.str.replace(BESIDE_DIGITS, "${1}${2}")
-    if not (bare.str.contains(NUMERAL.pattern) | bare.str.contains(LEDGER_NEGATIVE)).all():
+    is_amount = bare.str.contains(NUMERAL.pattern) | bare.str.contains(LEDGER_NEGATIVE)
+    if 2 * is_amount.sum() <= column.count():  # Among most, a stray word is named later.
         return column, None
     first = signs.is_not_null().arg_true()[0]
-    others = (signs.ne_missing(signs[first]) & column.is_not_null()).arg_true()
+    others = (signs.ne_missing(signs[first]) & is_amount).arg_true()
     if others.is_empty():
         return bare, None
     problem = f"has amounts such as {column[first]!r}, but also {column[others[0]]!r}"
@@ -62,8 +65,9 @@ def parse(columns: Iterable[pl.Series], delimiter: str) -> tuple[list[pl.Series]
     1,234 and 1.234 can each be read in two ways. The rest of the column decides, then the other
     columns. Failing that a point is a decimal point, unless semicolons hint otherwise.
     """
-    numeric, numbers, faults = [], [], []
+    numeric, numbers, faults, leads_with_sign = [], [], [], False
     for column in columns:
+        leads_with_sign |= column.str.contains(POINT_CURRENCY).any()
         column, mixed = without_currency(column)
         is_number = column.str.contains(NUMERAL.pattern)
         if mixed is not None:
@@ -77,6 +81,7 @@ def parse(columns: Iterable[pl.Series], delimiter: str) -> tuple[list[pl.Series]
             faults.append(Fault(problem, remedy, row=row, column=column.name))
     marks = [possible_marks(column) for column in numeric]
     evidence = {possible[0] for possible in marks if len(possible) == 1}
+    evidence = evidence or ({"."} if leads_with_sign else evidence)
     for column, possible in zip(numeric, marks, strict=True):
         if not possible:
             problem = "mixes decimal points and decimal commas"

@@ -7,10 +7,11 @@ import sys
 import numpy as np
 import polars as pl
 
-from jaxlogreg._cli import output
+from jaxlogreg._cli import numerals, output
 from jaxlogreg._cli.files import File, require_other_file
 from jaxlogreg._errors import DataError
 from jaxlogreg._files import writing
+from jaxlogreg._input.cells import as_float
 from jaxlogreg._input.frames import Frame, collecting
 from jaxlogreg._input.terms import Term
 from jaxlogreg._model.model import Model, load
@@ -50,6 +51,10 @@ def _probabilities(
     terms += [Term(spelt[offset])] if offset else []
     needed = list(dict.fromkeys(term.name for term in terms))
     frame, faults = file.frame(needed or file.names[:1], [t.name for t in terms if t.levels])
+    for term in terms:  # C(x) of amounts has their numbers as its levels.
+        is_numbered = term.levels and None not in map(as_float, term.levels)
+        if is_numbered and frame[term.name].dtype == pl.String:
+            frame = frame.with_columns(numerals.without_currency(frame[term.name])[0])
     table, unread = Frame(frame), {fault.column for fault in faults}
     kept = ~table.is_missing(needed) if options.drop_missing else np.ones(len(frame), bool)
     terms = [term for term in terms if term.name not in unread]

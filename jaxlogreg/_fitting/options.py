@@ -123,7 +123,7 @@ class Options(NamedTuple):
             unpenalised=None if has_tracer(penalties) else np.flatnonzero(penalties == 0),
             rounding=np.where(narrow, rounding(np.float32), rounding(np.float64)),
             fit_intercept=np.bool_(self.fit_intercept),
-            init=_start(self.init, shape, transformed),
+            init=_start(self.init, columns, shape, transformed),
             optimizer=None if isinstance(solver, str) else _prepared(solver, shape, self.max_iter),
             tol=_tolerance(self.tol, transformed),
             max_iter=_limit(self.max_iter),
@@ -203,11 +203,13 @@ def _limit(max_iter: Any) -> Any:
     return None if max_iter is None else min(int(max_iter), 2**30)
 
 
-def _start(init: Any, shape: tuple[int, ...], transformed: bool) -> tuple[Array, Array] | None:
+def _start(
+    init: Any, columns: Columns, shape: tuple[int, ...], transformed: bool
+) -> tuple[Array, Array] | None:
     if init is None:
         return None
     if isinstance(init, Model):
-        init = init.intercept, init.coef
+        init = init.intercept, _coef_by_name(init, columns)
     is_pair = isinstance(init, tuple) and len(init) == 2 and np.ndim(init[1]) > 0
     parts = init if is_pair else (np.zeros(shape[1:]), init)
     intercept, coef = (inputs.as_numbers("init", inputs.as_array("init", part)) for part in parts)
@@ -224,3 +226,13 @@ def _start(init: Any, shape: tuple[int, ...], transformed: bool) -> tuple[Array,
     if not transformed and not np.isfinite(np.append(intercept, coef)).all():
         raise ValueError("init has a value that is NaN or infinite. Pass finite numbers, or None.")
     return intercept, coef
+
+
+def _coef_by_name(model: Model, columns: Columns) -> Array:
+    """Return a model's coefficients for a frame in which a penalty keeps other levels."""
+    theirs = model.schema.columns
+    if theirs.width == columns.width or theirs.terms is None or columns.terms is None:
+        return model.coef
+    position = {name: j for j, name in enumerate(theirs.names)}
+    index = np.array([position.get(name, -1) for name in columns.names], int)
+    return (model.coef[index].T * (index >= 0)).T if theirs.width else model.coef

@@ -51,7 +51,9 @@ def _overlaps(outcome: Outcome, entries: np.ndarray) -> np.ndarray:
     gram = outcome.task.source.sum(Gram(objective.basis, used[1:] - 1))
     place = np.searchsorted(used, column)
     of_logits = (logit == logit[:, None]) - objective.likelihood.ignores_shift / K
-    return gram[np.ix_(place, place)] * of_logits
+    # A shift of all the classes in a column with no penalty, as of the intercepts, is no tie.
+    is_shift = (column == column[:, None]) & (objective.l1_weights[entries] == 0)
+    return gram[np.ix_(place, place)] * (of_logits + is_shift)
 
 
 def _null_space(gram: np.ndarray) -> np.ndarray:
@@ -73,7 +75,7 @@ def _least_change(sizes: np.ndarray, directions: np.ndarray) -> np.ndarray:
     from scipy.optimize import nnls
 
     axes, lengths, rotation = np.linalg.svd(directions, full_matrices=False)
-    real = lengths > ROUNDING * lengths.max(initial=0)  # The intercepts' shift has no size.
+    real = lengths > ROUNDING * lengths.max(initial=0)
     if not real.any():
         return np.zeros(directions.shape[1])
     axes, position = axes[:, real], sizes @ axes[:, real]

@@ -24,7 +24,7 @@ from jaxlogreg._input import inputs
 from jaxlogreg._input.cells import blanks, is_blank, spelt
 from jaxlogreg._input.frames import column_name
 from jaxlogreg._model import reading, structure
-from jaxlogreg._status import listed
+from jaxlogreg._status import nearest_or_all
 
 MOST_GROUPS = 100  # A column with more values is a measurement or an identifier.
 BLOCK_ENTRIES = 2**19  # 4 MB, as in the fit's own passes.
@@ -60,9 +60,8 @@ class Population:
         self._inference, self.variable = inference, column_name(variable)
         self._variables = structure.variables(model)
         if self.variable not in self._variables:
-            raise ValueError(
-                f"The model has no variable {variable!r}. It has {listed(list(self._variables))}."
-            )
+            hint = nearest_or_all(self.variable, self._variables)
+            raise ValueError(f"The model has no variable {variable!r}. {hint}")
         self._table = reading.Table(model, data.given.X, data.given.offset)
         if len(self._table) != len(data.given.weight):
             raise ValueError(CHANGED)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._input.cells import blanks
+from jaxlogreg._input import cells
 
 # With fewer, t has under 3 degrees of freedom, and so no finite variance.
 FEWEST_CLUSTERS = 4
@@ -14,7 +14,7 @@ FEWEST_CLUSTERS = 4
 
 def numbered(labels: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Return the cluster of each kept row, numbered from 0."""
-    if len(blank := np.flatnonzero(blanks(labels) & kept)):
+    if len(blank := np.flatnonzero(cells.blanks(labels) & kept)):
         raise DataError(
             Fault(
                 "is missing",
@@ -24,12 +24,10 @@ def numbered(labels: np.ndarray, kept: np.ndarray) -> np.ndarray:
                 shell_remedy="Fill it in, or pass --drop-missing.",
             )
         )
-    numbers: dict[Any, int] = {}
-    groups = np.array([numbers.setdefault(label, len(numbers)) for label in labels[kept].tolist()])
-    if len(numbers) < FEWEST_CLUSTERS:
+    groups = cells.numbered(labels[kept])
+    if (count := groups.max() + 1) < FEWEST_CLUSTERS:
         problem = (
-            f"has only {len(numbers)} of the {FEWEST_CLUSTERS} or more clusters that clustered "
-            "errors need"
+            f"has only {count} of the {FEWEST_CLUSTERS} or more clusters that clustered errors need"
         )
         raise DataError(
             Fault(

@@ -13,7 +13,7 @@ from jaxlogreg._inference.aliases import Aliases
 from jaxlogreg._inference.method import Method
 from jaxlogreg._inference.observations import Observations, OtherDataError
 from jaxlogreg._inference.whitened import NLL_PRECISION, Whitened
-from jaxlogreg._model.model import Model
+from jaxlogreg._model.model import Model, require_model
 from jaxlogreg._precision import on_cpu
 
 
@@ -76,6 +76,7 @@ class Inference(NamedTuple):
 @contextmanager
 def computing(model: Model) -> Iterator[None]:
     """Work in float64 on the CPU, with as many threads in BLAS as the model's size repays."""
+    require_model(model, "A summary")
     with on_cpu(), solving(threads_in_blas=np.size(model.coef) > LARGE_FACTOR):
         yield
 

@@ -90,6 +90,15 @@ def unpadded(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def numbered(labels: np.ndarray) -> np.ndarray:
+    """Return each label's position among the distinct ones, in order, with padding ignored."""
+    if labels.dtype.kind not in "OUT":
+        return np.unique(labels, return_inverse=True)[1]
+    position: dict[Any, int] = {}
+    codes = [position.setdefault(label, len(position)) for label in labels.tolist()]
+    return np.unique(list(map(spelt, position)), return_inverse=True)[1][codes]
+
+
 def spelt(value: Any) -> str:
     """Return a value as the name of a level."""
     is_whole = isinstance(value, float) and value.is_integer()

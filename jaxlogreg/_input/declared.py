@@ -11,7 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._input.cells import MISSING, Cells
+from jaxlogreg._input.cells import MISSING, Cells, unpadded
 from jaxlogreg._status import listed
 
 Order = tuple[Any, ...]
@@ -31,10 +31,13 @@ def as_labels(y: Any) -> Any:
     if all(isinstance(value, int | float) for value in cells.values):
         classes, blank = np.array(cells.values), np.array([None])
     else:  # Intervals and dates go by their text, which a saved model can hold.
-        classes, blank = np.array([str(value) for value in cells.values]), np.array([""])
+        first: dict[str, str] = {}  # Labels that differ only in padding take the first spelling.
+        texts = [first.setdefault(unpadded(text), text) for text in map(str, cells.values)]
+        classes, blank = np.array(texts), np.array([""])
     table = np.append(classes, blank) if (cells.codes == MISSING).any() else classes
     if cells.is_ordered:
-        table = table.astype(np.dtype(table.dtype, metadata={"order": tuple(classes.tolist())}))
+        order = tuple(dict.fromkeys(classes.tolist()))
+        table = table.astype(np.dtype(table.dtype, metadata={"order": order}))
     return table[cells.codes]
 
 

@@ -51,6 +51,10 @@ def as_numbers(name: str, values: Array) -> Array:
     try:
         return values.astype(np.float64)
     except (TypeError, ValueError):
+        if not values.ndim:
+            value = values.item()
+            found = repr(value) if isinstance(value, str) else f"of type {type(value).__name__}"
+            raise ValueError(f"{name} is {found}. Pass numbers.") from None
         if (blank := np.vectorize(_is_blank_text)(values)).any():
             return as_numbers(name, np.where(blank, np.nan, values.astype(object)))
         index, value = next(item for item in np.ndenumerate(values) if not _is_number(item[1]))

@@ -17,7 +17,7 @@ import numpy as np
 from jaxlogreg._arrays import Array, has_tracer, namespace
 from jaxlogreg._errors import DataError, Fault, missing_values
 from jaxlogreg._input import declared, inputs
-from jaxlogreg._input.cells import blanks, matches
+from jaxlogreg._input.cells import blanks, matches, unpadded
 from jaxlogreg._likelihoods.multinomial import SUM_TOLERANCE
 from jaxlogreg._sources.finite import require_finite
 from jaxlogreg._status import listed
@@ -154,6 +154,8 @@ def _in_order(values: np.ndarray, order: declared.Order) -> np.ndarray:
     if order:
         rank = {value: k for k, value in enumerate(order)}
         return values[np.argsort([rank[value] for value in values.tolist()])]
+    if values.dtype.kind in "UT":
+        return values[np.argsort([unpadded(value) for value in values.tolist()])]
     return np.array([0, 1], values.dtype) if _are_probabilities(values) else values
 
 

@@ -266,6 +266,8 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Return the model that `Model.save` wrote to `path`."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is of type {type(path).__name__}. Pass the name of a saved file.")
     return Model(**saving.read(path))
 
 

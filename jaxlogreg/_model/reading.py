@@ -12,7 +12,7 @@ from jaxlogreg._input.formulas.expressions import Scope
 from jaxlogreg._input.frames import Frame, is_frame, is_label
 from jaxlogreg._model import structure
 from jaxlogreg._model.model import Model
-from jaxlogreg._status import listed
+from jaxlogreg._status import listed, nearest_or_all
 
 # f'(x) = Im f(x + ih) / h + O(h^2), and nothing cancels, so h can be far below any x in use.
 COMPLEX_STEP = 1e-100
@@ -183,8 +183,8 @@ class Table:
 
     def _require_variable(self, name: str) -> None:
         if name not in self._variables:
-            known = listed(list(self._variables))
-            raise ValueError(f"The model has no variable {name!r}. It has {known}.")
+            hint = nearest_or_all(name, self._variables)
+            raise ValueError(f"The model has no variable {name!r}. {hint}")
 
 
 def _remembered(X: Any, name: str | None, role: str, remedy: str) -> str | None:

@@ -1,26 +1,44 @@
 """The penalties of a standardised path, which remember that they are in standard deviations."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 
-class Standardized(np.float64):
-    """One such penalty. A multiple or the reciprocal of it is one too."""
+def _applied(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    return marked(function(*_bare(args), **{key: _bare(value) for key, value in options.items()}))
 
-    def __mul__(self, other: Any) -> Any:
-        return marked(np.float64(self) * other)
 
-    def __truediv__(self, other: Any) -> Any:
-        return marked(np.float64(self) / other)
+def _operator(function: Callable[..., Any]) -> Any:
+    return lambda *operands: _applied(function, operands, {})
 
-    def __rtruediv__(self, other: Any) -> Any:
-        return marked(other / np.float64(self))
 
-    def __add__(self, other: Any) -> Any:
-        return marked(np.float64(self) + other)
+def _bare(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_bare, value))
+    return np.asarray(value)[()] if isinstance(value, _Contagious) else value
 
-    __rmul__, __radd__ = __mul__, __add__
+
+class _Contagious:
+    """Whatever NumPy computes from a standardised penalty is one too."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return _applied(getattr(ufunc, method), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _applied(function, args, kwargs)
+
+
+class Standardized(np.float64, _Contagious):  # type: ignore[misc]
+    """One such penalty."""
+
+    __add__ = __radd__ = _operator(operator.add)
+    __mul__ = __rmul__ = _operator(operator.mul)
+    __sub__, __truediv__ = _operator(operator.sub), _operator(operator.truediv)
+    __pow__, __round__ = _operator(operator.pow), _operator(round)
+    __rtruediv__ = _operator(lambda penalty, other: other / penalty)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Standardized, (float(self),)
@@ -29,15 +47,11 @@ class Standardized(np.float64):
         return self
 
 
-class StandardizedArray(np.ndarray):
+class StandardizedArray(_Contagious, np.ndarray):
     """Several, whose entries and slices are such penalties too."""
 
     def __getitem__(self, index: Any) -> Any:
         return marked(super().__getitem__(index))
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        plain = np.asarray(array)
-        return marked(plain[()] if return_scalar else plain)
 
 
 def marked(value: Any) -> Any:
@@ -49,8 +63,8 @@ def marked(value: Any) -> Any:
 
 def is_marked(penalty: Any) -> bool:
     """Return whether any part of a penalty, other than a 0, comes from a standardised path."""
-    if isinstance(penalty, Standardized | StandardizedArray):
-        return bool(np.any(penalty))
+    if isinstance(penalty, _Contagious):
+        return bool(np.any(_bare(penalty)))
     if isinstance(penalty, dict):
         penalty = list(penalty.values())
     return isinstance(penalty, list | tuple) and any(map(is_marked, penalty))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._errors import DataError, missing_values
-from jaxlogreg._input.cells import blanks
+from jaxlogreg._input.cells import blanks, numbered
 from jaxlogreg._likelihoods.binary import Binary
 from jaxlogreg._likelihoods.multinomial import Multinomial
 from jaxlogreg._objective.rows import Rows
@@ -90,8 +90,7 @@ def _numbered(groups: np.ndarray, counted: np.ndarray) -> np.ndarray:
         fault = missing_values("groups", len(blank), int(blank[0]))
         raise DataError(fault._replace(remedy="Give every row a group.", shell_remedy=None))
     numbers = np.zeros(len(groups), int)
-    labels = groups[counted].astype(str) if groups.dtype == object else groups[counted]
-    numbers[counted] = np.unique(labels, return_inverse=True)[1]
+    numbers[counted] = numbered(groups[counted])
     return numbers
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg._errors import DataError
 from jaxlogreg._input import labels
 from jaxlogreg._input.cells import spelt
 from jaxlogreg._model import reading, structure
@@ -73,7 +74,10 @@ def _by_class(
 
     They are the weight for the class, that against it, and the sum of the units' squared weights.
     """
-    given = reading.arrays(model, X, y, sample_weight, offset)
+    try:
+        given = reading.arrays(model, X, y, sample_weight, offset)
+    except DataError as error:
+        raise error.without_drop() from None
     rows = given.rows
     proba = model.predict_proba(rows.X, offset=rows.offset if given.columns.has_offset else None)
     shares, kept, result = labels.shares(rows.y, rows.weight, model.classes), rows.weight > 0, []

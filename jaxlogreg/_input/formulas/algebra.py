@@ -225,11 +225,11 @@ def _require_columns(tree: Node, columns: Collection[str]) -> None:
     for node in tree.walk():
         if node.is_call(*CATEGORICAL) and (ref := arguments(node).get("ref")):
             if ref.kind not in ("text", "number", "-"):
-                name = arguments(node)["x"].source
-                raise ref.mistake(
-                    f"Only the reference level can be chosen. Put it in quotes, as in C({name}, "
-                    "ref='a')."
-                )
+                if ref.kind == "name":
+                    raise ref.mistake("The reference is a level. Put it in quotes.")
+                level = next((part.source for part in ref.walk() if part.kind == "text"), "'a'")
+                call = f"C({arguments(node)['x'].source}, ref={level})"
+                raise ref.mistake(f"Only a reference level can be chosen here. Write {call}.")
         elif node.kind == "name" and node.value not in known:
             hint = nearest_or_all(node.value, columns)
             raise node.mistake(f"The table has no column {node.value!r}. {hint}")

@@ -6,6 +6,7 @@ import jaxlogreg.testing as testing
 from jaxlogreg._checking.check import check_gradient
 from jaxlogreg._checking.report import Report
 from jaxlogreg._checking.vjp import check_vjp
+from jaxlogreg._engine.solver.choices import GradientAscent, Optax
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._inference.compare import compare
 from jaxlogreg._inference.evaluate import evaluate
@@ -15,7 +16,6 @@ from jaxlogreg._input.batches import Stream
 from jaxlogreg._model.model import Model, load
 from jaxlogreg._model.path import Path
 from jaxlogreg._paths.path import fit_path
-from jaxlogreg._solvers.choices import GradientAscent, Optax
 from jaxlogreg._status import (
     AliasWarning,
     ConvergenceError,

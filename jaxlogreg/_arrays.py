@@ -16,7 +16,7 @@ import jax.scipy.linalg
 import numpy as np
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
@@ -25,7 +25,9 @@ Tree = TypeVar("Tree")
 
 # JAX 0.10's older code generator compiles our many small kernels in two thirds of the time.
 QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_PLAIN = frozenset([np.ndarray, np.float64, np.bool_, type(None)])
+_PLAIN = frozenset(
+    [np.ndarray, np.float64, np.float32, np.int32, np.bool_, float, int, bool, type(None)]
+)
 
 
 def pytree(cls: type[Tree]) -> type[Tree]:
@@ -95,6 +97,48 @@ def column_sums(values: Array) -> Array:
     return values.sum(axis=0, keepdims=True)
 
 
+def by_logit(X: Array, coef: Array) -> Array:
+    """Return `X @ coef`. NumPy is slow along a short axis, so there the longer is contiguous."""
+    if isinstance(X, np.ndarray) and isinstance(coef, np.ndarray) and coef.ndim == 2:
+        return (coef.T @ X.T).T if len(X) >= coef.shape[1] else X @ coef
+    return matmul(X, coef)
+
+
+def is_constant(values: Array, number: float) -> bool:
+    """Return whether this is the number, broadcast: what stands for absent weights and offsets."""
+    is_broadcast = isinstance(values, np.ndarray) and values.strides == (0,) and len(values) > 0
+    return is_broadcast and values[0] == number
+
+
+def weighted(weight: Array, values: Array) -> Array:
+    """Return each row's values times its weight, or the very same array if there are no weights."""
+    if is_constant(weight, 1):
+        return values
+    return values * (weight if weight.ndim == values.ndim else weight[:, None])
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Return a tree with its floating-point leaves in another type."""
+
+    def of_leaf(leaf: Array) -> Array:
+        if getattr(leaf, "dtype", None) not in (np.float32, np.float64):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.strides == (0,) and leaf.size:
+            return np.ndarray(leaf.shape, dtype, leaf[:1].astype(dtype), strides=(0,))
+        return leaf.astype(dtype)
+
+    return jax.tree.map(of_leaf, tree)
+
+
+def plus_diagonal(matrix: Array, diagonal: Array) -> Array:
+    """Return the matrix with a vector or a number added to its diagonal."""
+    if has_tracer(matrix, diagonal):
+        return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal
+    result = matrix.copy()
+    result.reshape(-1)[:: len(matrix) + 1] += diagonal
+    return result
+
+
 def assigned(array: Array, index: Array, values: Array) -> Array:
     """Return `array` with `values` at `index`. A NumPy array is changed in place."""
     if has_tracer(array, index, values):
@@ -148,7 +192,7 @@ def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
 
 
 def while_loop(goes_on: Callable[[Tree], Array], step: Callable[[Tree], Tree], value: Tree) -> Tree:
-    if has_tracer(value):
+    if has_tracer(*value) if isinstance(value, tuple) else has_tracer(value):
         return jax.lax.while_loop(goes_on, step, value)
     while goes_on(value):
         value = step(value)
@@ -167,22 +211,24 @@ def cholesky(matrix: Array) -> Array:
     """Return the lower Cholesky factor, or NaNs if the matrix is not positive definite."""
     if has_tracer(matrix):
         return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    lower, failure = lapack.get_lapack_funcs("potrf", [matrix])(matrix.T, lower=True)
+    potrf = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
+    lower, failure = potrf(matrix.T, lower=True)
     return lower * np.nan if failure else lower
 
 
 def cholesky_solve(lower: Array, right: Array) -> Array:
     if has_tracer(lower, right):
         return jax.scipy.linalg.cho_solve((lower, True), right)
-    return lapack.dpotrs(lower, right, lower=True)[0]
+    trsv = blas.strsv if lower.dtype == np.float32 else blas.dtrsv  # Quicker than potrs.
+    return trsv(lower, trsv(lower, right, lower=True), lower=True, trans=1, overwrite_x=True)
 
 
 def cholesky_inverse(lower: Array) -> Array:
     if has_tracer(lower):
         return cholesky_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    half = lapack.get_lapack_funcs("potri", [lower])(lower, lower=True)[0]
+    half = (lapack.spotri if lower.dtype == np.float32 else lapack.dpotri)(lower, lower=True)[0]
     whole = half + half.T
-    np.fill_diagonal(whole, half.diagonal())
+    whole.flat[:: len(whole) + 1] = half.diagonal()
     return whole
 
 

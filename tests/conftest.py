@@ -19,3 +19,9 @@ settings.load_profile("seeded")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def sparse_stays_sparse(monkeypatch):
+    """Tests pass full tables as CSR to reach the sparse source."""
+    monkeypatch.setattr("jaxlogreg._fitting.intake.MOSTLY_FULL", 2)

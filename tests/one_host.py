@@ -40,7 +40,7 @@ def main(address, count, index):
     for name, options in cases.items():
         try:
             results[name] = jlr.fit(
-                **{"X": X[mine], "y": y[mine], "across_hosts": True} | options
+                **{"X": X[mine], "y": y[mine], "across_hosts": True, "tol": 1e-20} | options
             ).coef.tolist()
         except ValueError as error:
             results[name] = str(error)

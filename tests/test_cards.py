@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support import classes_sample, estimates, on_second_device, sample, sharded
 
 import jaxlogreg as jlr
-from jaxlogreg._fitting import run
-from jaxlogreg._sources import placement, products
+from jaxlogreg._engine import descent
+from jaxlogreg._engine.sources import placement, products
 
 
 @pytest.fixture
@@ -32,14 +32,14 @@ def reads(monkeypatch):
 
 @pytest.fixture
 def stages(monkeypatch):
-    """The arguments of each compiled stage, with the steps that it took."""
-    calls, plain = [], run._compiled_stage
+    """The arguments of each compiled run, with the steps that it took."""
+    calls, plain = [], descent._compiled_run
 
     def recorded(*arguments):
         calls.append((arguments, (end := plain(*arguments)).n_iter))
         return end
 
-    monkeypatch.setattr(run, "_compiled_stage", recorded)
+    monkeypatch.setattr(descent, "_compiled_run", recorded)
     return calls
 
 
@@ -55,13 +55,13 @@ def test_a_tall_fit_stays_on_its_device_and_searches_in_float32(reads, stages, d
     np.testing.assert_allclose(estimates(model), estimates(want), rtol=1e-7)
     assert model.classes.tolist() == [-2, 3]
 
-    (stage, task, *rest), steps = stages[-1]
-    assert [arguments[0].is_search for arguments, _ in stages[:-1]] == [True] * (len(stages) - 1)
-    assert (stage.is_search, steps <= 2) == (False, True)
+    (plan, precision, task, *rest), steps = stages[-1]
+    assert {arguments[1] for arguments, _ in stages[:-1]} == {"search"}
+    assert (precision, steps <= 2) == ("full", True)
     assert task.source.rows.X.unsafe_buffer_pointer() == data[0].unsafe_buffer_pointer()
     assert task.source.rows.weight.devices() == data[0].devices()
     with jax.enable_x64(True):
-        program = jax.jit(run.METHODS[stage.method], static_argnums=0).trace(stage, task, *rest)
+        program = jax.jit(descent._run, static_argnums=(0, 1)).trace(plan, precision, task, *rest)
         temporaries = program.lower().compile().memory_analysis().temp_size_in_bytes
     assert temporaries < X.astype(jnp.bfloat16).nbytes  # No room for even the narrowest copy.
 
@@ -167,7 +167,7 @@ def test_a_card_that_runs_out_of_memory_leaves_the_fit_to_the_cpu(monkeypatch):
     want, second = jlr.fit(X, y).coef, jax.devices("cpu")[1]
     monkeypatch.setattr(placement, "LEAST_BYTES", 0)
     monkeypatch.setattr(placement, "worth_moving", lambda _, device: device == second)
-    monkeypatch.setattr(run, "_compiled_stage", full)
+    monkeypatch.setattr(descent, "_compiled_run", full)
     with jax.default_device(second):
         np.testing.assert_array_equal(jlr.fit(X, y).coef, want)
         np.testing.assert_allclose(jlr.fit_path(X, y, l2=[0.0]).coef[0], want)

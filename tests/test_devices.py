@@ -14,11 +14,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support import estimates, sample, sharded
 
 import jaxlogreg as jlr
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import Hessian
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources import placement
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import Hessian
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources import placement
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -92,7 +92,7 @@ def test_two_processes_agree_on_answers_and_on_errors():
     X, y = sample(30_000)
     for case in ("uneven, one class each", "one has no rows", "one has no frame", "one streams"):
         assert first[case] == second[case]
-        np.testing.assert_allclose(first[case], jlr.fit(X, y).coef, rtol=1e-8)
+        np.testing.assert_allclose(first[case], jlr.fit(X, y, tol=1e-20).coef, rtol=1e-8)
     assert first["alone"] != second["alone"]
     for case, message in [
         ("NaN in one", "row 5, column 'x1'"),

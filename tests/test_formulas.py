@@ -9,10 +9,10 @@ from scipy import sparse
 from sklearn.model_selection import GroupKFold, KFold
 
 import jaxlogreg as jlr
+from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._input import coding, tables
 from jaxlogreg._input.formulas import needed_by
 from jaxlogreg._model import reading, structure
-from jaxlogreg._objective.rows import Rows
 from jaxlogreg._paths import folds
 
 N = 120

@@ -10,9 +10,9 @@ from sklearn.linear_model import LogisticRegression
 from support import classes_sample, estimates, on_second_device, sharded
 
 import jaxlogreg as jlr
-from jaxlogreg._likelihoods.multinomial import Multinomial
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import Gradient, HessianDiagonal, SharedHessian
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import Gradient, HessianDiagonal, SharedHessian
 
 X, y = classes_sample()
 N, K = len(y), 3

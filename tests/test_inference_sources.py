@@ -10,9 +10,9 @@ from scipy import sparse, special
 from support import sharded
 
 import jaxlogreg as jlr
+from jaxlogreg._engine.sources import host, threads
 from jaxlogreg._inference import covariance, whitened
 from jaxlogreg._input import coding
-from jaxlogreg._sources import host, threads
 
 N = 120
 RANDOM = np.random.default_rng(0)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import jaxlogreg
 
 LAYERS = [
@@ -13,11 +15,7 @@ LAYERS = [
     "_files",
     "_status",
     "core",
-    "_likelihoods",
-    "_objective",
-    "_sources",
-    "_curvature",
-    "_solvers",
+    "_engine",
     "_input",
     "_model",
     "_fitting",
@@ -34,9 +32,39 @@ LAYERS = [
 ]
 
 
-def test_imports_run_one_way():
-    root = Path(jaxlogreg.__file__).parent
+ENGINE = [
+    "__init__",
+    "likelihoods",
+    "objective",
+    "sources",
+    "costs",
+    "policy",
+    "curvature",
+    "solver",
+    "problem",
+    "conditioning",
+    "survey",
+    "start",
+    "span",
+    "descent",
+    "working_set",
+    "run",
+    "separation",
+    "standardize",
+    "absent",
+    "ties",
+    "implicit",
+]
+ROOT = Path(jaxlogreg.__file__).parent
+
+
+@pytest.mark.parametrize(("root", "layers"), [(ROOT, LAYERS), (ROOT / "_engine", ENGINE)])
+def test_imports_run_one_way(root, layers):
+    package = re.escape(".".join(root.relative_to(ROOT.parent).parts))
     for file in root.rglob("*.py"):
-        layer = LAYERS.index(Path(file.relative_to(root).parts[0]).stem)
-        for imported in re.findall(r"(?:from|import) jaxlogreg\.(\w+)", file.read_text()):
-            assert LAYERS.index(imported) <= layer, f"{file} imports {imported}"
+        text, layer = file.read_text(), layers.index(Path(file.relative_to(root).parts[0]).stem)
+        imports = re.findall(rf"(?:from|import) {package}\.(\w+)", text)
+        if layers is ENGINE:
+            imports += ", ".join(re.findall(rf"from {package} import (.+)", text)).split(", ")
+        for imported in filter(None, imports):
+            assert layers.index(imported) <= layer, f"{file} imports {imported}"

@@ -75,6 +75,12 @@ def test_padding_decides_neither_the_positive_class_nor_the_clusters():
     assert jlr.summarize(model, clean, cluster=cluster).df == 9
 
 
+def test_of_a_binary_lasso_s_tied_solutions_the_shortest_is_given():
+    coef = jlr.fit(sites(), "y", l1=0.1).coef[:4]
+    assert np.sign(coef).sum() == 0  # So any small shift of the four levels is as good.
+    assert coef.sum() == pytest.approx(0, abs=1e-8) or abs(coef).min() < 1e-8
+
+
 def test_a_path_and_its_folds_do_not_depend_on_spelling():
     table = sites()
     table.loc[0, "site"] = "rare"  # Its fold does not train on it.

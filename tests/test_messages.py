@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.messages import decode, encode, named_tuples
-from jaxlogreg._sources.sample import Sample
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.messages import decode, encode, named_tuples
+from jaxlogreg._engine.sources.sample import Sample
 
 
 @pytest.mark.parametrize(

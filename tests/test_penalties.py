@@ -16,7 +16,7 @@ from support import (
 )
 
 import jaxlogreg as jlr
-from jaxlogreg._solvers.active_set import Quadratic
+from jaxlogreg._engine.solver import exact
 
 
 @pytest.mark.parametrize(
@@ -181,12 +181,13 @@ def test_the_ridge_grid_ignores_the_columns_origin(kind):
         jlr.fit_path(kind(X), y, l2="auto")
 
 
-def test_a_lasso_with_flat_directions_needs_few_factorisations(monkeypatch):
-    random, solves, solve = np.random.default_rng(0), [], Quadratic.solve
-    monkeypatch.setattr(Quadratic, "solve", lambda *args: solves.append(1) or solve(*args))
+@pytest.mark.parametrize("solver", ["auto", "newton"])
+def test_a_lasso_with_flat_directions_needs_few_factorisations(monkeypatch, solver):
+    random, solves, solve = np.random.default_rng(0), [], exact.cholesky
+    monkeypatch.setattr(exact, "cholesky", lambda *args: solves.append(1) or solve(*args))
     X, y = random.normal(size=(500, 420)), random.integers(2, size=500)
     offset = 30 * random.normal(size=500)  # Few rows have any curvature.
-    model = jlr.fit(X, y, l1=3, offset=offset)
+    model = jlr.fit(X, y, l1=3, offset=offset, solver=solver)
     gradient = X.T @ (model.predict_proba(X, offset=offset)[:, 1] - y)
     active = model.coef != 0
     np.testing.assert_allclose(gradient[active], -3 * np.sign(model.coef[active]), atol=1e-6)

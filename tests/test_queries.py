@@ -17,23 +17,24 @@ from scipy import sparse
 from support import sharded
 
 from jaxlogreg import core
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._likelihoods.custom import Custom
-from jaxlogreg._likelihoods.firth import Firth
-from jaxlogreg._likelihoods.multinomial import Multinomial
-from jaxlogreg._likelihoods.side_by_side import SideBySide
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import EachHessian
-from jaxlogreg._objective.objective import Objective
-from jaxlogreg._objective.query import AtPoint, Query
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._objective.statistics import OUTLIER
-from jaxlogreg._sources import placement
-from jaxlogreg._sources.device import Device
-from jaxlogreg._sources.fingerprint import fingerprint
-from jaxlogreg._sources.host import Host
-from jaxlogreg._sources.sparse import Sparse
-from jaxlogreg._sources.stream import Labels, Streamed
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.custom import Custom
+from jaxlogreg._engine.likelihoods.firth import Firth
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.likelihoods.side_by_side import SideBySide
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import EachHessian, Gradient, OfCurvature
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.objective.query import AtPoint, Query
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import OUTLIER
+from jaxlogreg._engine.sources import placement
+from jaxlogreg._engine.sources.device import Device
+from jaxlogreg._engine.sources.fingerprint import fingerprint
+from jaxlogreg._engine.sources.host import Host
+from jaxlogreg._engine.sources.memory import InMemory
+from jaxlogreg._engine.sources.sparse import Sparse
+from jaxlogreg._engine.sources.stream import Labels, Streamed
 from jaxlogreg.testing import labels, reals
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -161,11 +162,8 @@ EXPECTED = {
     "HessianDiagonal": lambda t: [(t.Z.T**k @ abs(t.curvature)).ravel() for k in (1, 2)],
     "SharedHessian": lambda t: t.gram(abs(t.curvature).mean(axis=1)),
     "HessianRoot": lambda t: t.gram(abs(t.curvature).sum(axis=1), t.unmixed),
-    "HessianWithin": lambda t: (lambda S: S.T @ t.hessian @ S)(
-        jnp.kron(MIX[:, :2], jnp.eye(t.point[0].size))
-    ),
+    "WholeHessian": lambda t: t.hessian,
     "Product": lambda t: t.hessian @ t.vector.ravel(),
-    "KnownProduct": lambda t: t.hessian @ t.vector.ravel(),
     "EachHessian": lambda t: t.each_hessian,
     "FirthGradient": Truth.firth,
     "NotFinite": lambda t: 0.0,
@@ -174,16 +172,16 @@ EXPECTED = {
     "Gram": Truth.some_gram,
     "GramRoot": Truth.some_gram,
     "PlainGram": lambda t: t.gram(t.rows.weight),
-    "Movement": lambda t: (abs(t.Z @ t.vector).T * (t.rows.weight > 0)).max(),
+    "Movement": lambda t: (abs(t.Z @ t.vector).reshape(N, -1) * (t.curvature != 0)).max(),
 }
 DENSE = {"Distances", "NotFinite"}
-PER_ROW = {"EachHessian", "KnownProduct", "Distances"}
+PER_ROW = {"EachHessian", "Distances"}
 
 
 def all_queries(parent=Query):
     for kind in parent.__subclasses__():
         # A private query takes its derivatives from autodiff, or takes none.
-        if kind is not AtPoint and not kind.__name__.startswith("_"):
+        if kind not in (AtPoint, OfCurvature) and not kind.__name__.startswith("_"):
             yield kind
         yield from all_queries(kind)
 
@@ -193,7 +191,7 @@ def cases():
         for likelihood in LIKELIHOODS:
             for source in SOURCES:
                 name = kind.__name__
-                needs_likelihood = issubclass(kind, AtPoint) or name == "KnownProduct"
+                needs_likelihood = issubclass(kind, AtPoint)
                 if likelihood != "binary" and (name == "FirthGradient" or not needs_likelihood):
                     continue
                 if (name in PER_ROW and source == "stream") or (
@@ -207,7 +205,7 @@ def cases():
                     continue
                 # Fits side by side form no Hessian, and their rows are on the host.
                 if likelihood == "side by side" and (
-                    name in ("Hessian", "HessianWithin") or source not in ("host", "sparse")
+                    name in ("Hessian", "WholeHessian") or source not in ("host", "sparse")
                 ):
                     continue
                 yield pytest.param(kind, likelihood, source, id=f"{name}-{likelihood}-{source}")
@@ -221,18 +219,20 @@ def truth(name, likelihood):
 def answer(kind, likelihood, source, basis, point, vector):
     name = kind.__name__
     values = {"basis": basis, "likelihood": likelihood, "point": point.ravel(), "root": MIX}
-    values |= {"columns": COLUMNS, "step": vector, "directions": MIX[:, :2]}
-    values["vector"] = vector.ravel() if issubclass(kind, AtPoint) else vector
+    values |= {"columns": COLUMNS, "step": vector, "vector": vector.ravel()}
     query = kind(*(values[field.name] for field in dataclasses.fields(kind)))
     if name not in PER_ROW:
         result = source.sum(query)
+        keeps = isinstance(source, InMemory) and likelihood.has_compact_hessians
+        if keeps and issubclass(kind, OfCurvature):
+            _, curved = source.expand(Gradient(basis, likelihood, point.ravel()))
+            np.testing.assert_allclose(curved.sum(query), result, rtol=1e-9, atol=1e-10)
         return result.T @ result if name.endswith("Root") else result
     per_row = jax.jit(type(source).per_row) if source.traits.traceable else type(source).per_row
     if name == "Distances":
         return per_row(source, query)
     hessians = per_row(source, EachHessian(basis, likelihood, point.ravel()))
-    if name == "KnownProduct":
-        return source.replace(y=hessians).sum(query)
+
     hessians = jax.device_get(hessians)
     units = np.eye(point[0].size).reshape(-1, 1, *likelihood.shape).repeat(N, axis=1)
     return np.stack([hessians.times(unit).reshape(N, -1) for unit in units], axis=1)

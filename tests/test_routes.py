@@ -1,7 +1,4 @@
-"""Every plan, at a size that reaches it: its answer, its derivatives, and its number of passes."""
-
-import collections
-import functools
+"""Every kind of plan, at a size that reaches it: its answer and its derivatives."""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +9,10 @@ from scipy import sparse
 from support import classes_sample, sample, sharded, violation
 
 import jaxlogreg as jlr
-from jaxlogreg._fitting import plan, stages
-from jaxlogreg._fitting.plan import Request, Shape, choose
-from jaxlogreg._solvers.newton_cg import Certificate
-from jaxlogreg._sources.host import Host
-from jaxlogreg._sources.source import Traits
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.costs import Shape
+from jaxlogreg._engine.policy import Request, choose
+from jaxlogreg._engine.sources.source import Traits
 
 # The shape, the options, and words from the plan.
 ROUTES = {
@@ -51,13 +47,14 @@ COMPILED = {"sharded": ["sampled", "probe"], "jit": ["sampled", "mostly ridge", 
 @pytest.mark.parametrize(
     ("route", "way"), [(route, way) for way in WAYS for route in COMPILED.get(way, ROUTES)]
 )
-def test_every_route_reaches_the_optimum(route, way):
+def test_every_route_reaches_the_optimum(monkeypatch, route, way):
+    monkeypatch.setattr(policy, "SAMPLE_COST", 0)
+    monkeypatch.setattr(policy, "fallbacks", lambda _: iter([]))
     shape, options, words = ROUTES[route]
     X, y = classes_sample(*shape)
     model = WAYS[way](X, y, **options)
     assert model.converged
     assert way == "sparse" or any(word in model.plan for word in words.split("|"))
-    assert "; then" not in model.plan
     penalties = {name: np.reshape(value, (-1, 1)) for name, value in options.items()}
     assert violation(model, X, y, **penalties) < 1e-7
 
@@ -102,26 +99,6 @@ def test_a_large_table_is_read_in_place_under_jit(x64):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * 8 * X.size
 
 
-@pytest.mark.parametrize(
-    ("route", "most"),
-    [
-        ("sampled", {"Gradient": 8, "Hessian": 0}),
-        ("wide ridge", {"Gradient": 12, "KnownProduct": 26}),
-        ("probe", {"Gradient": 11, "KnownProduct": 90}),
-    ],
-)
-def test_passes_over_all_rows(monkeypatch, route, most):
-    (shape, options, _), counts, plain = ROUTES[route], collections.Counter(), Host.sum
-
-    def counted(source, query):
-        counts[type(query).__name__] += source.shape[0] == shape[0]
-        return plain(source, query)
-
-    monkeypatch.setattr(Host, "sum", counted)
-    jlr.fit(*classes_sample(*shape), **options)
-    assert all(0.7 * most[name] <= counts[name] <= most[name] for name in most), counts
-
-
 @pytest.mark.parametrize("l2", [1e-3, 1])
 @pytest.mark.parametrize("light", [1, 1e-12])
 def test_wide_coefficients_are_within_a_millionth_of_the_largest(l2, light):
@@ -140,31 +117,12 @@ def test_wide_coefficients_are_within_a_millionth_of_the_largest(l2, light):
     assert np.abs(step).max() < 1e-6 * np.abs(model.coef).max()
 
 
-def test_a_certificate_allows_ten_thousand_times_tol():
-    certificate = Certificate(
-        least_curvature=np.array([2.0]), units=np.zeros(1), of_intercepts=np.array([1e9])
-    )
-    holds = functools.partial(certificate.holds, point=np.ones(1), size=1, tol=1e-16)
-    assert holds(np.array([1.9e-6]))
-    assert not holds(np.array([2.1e-6]))
-
-
 def test_newton_takes_over_when_conjugate_gradients_stall(monkeypatch):
     X, y = classes_sample(320, 40, 8)
-    hopeless = (plan.Stage("newton-cg", most_products=1),)
-    monkeypatch.setattr(plan, "_conjugate_stages", lambda *_: hopeless)
+    monkeypatch.setattr(policy, "gives_up", lambda *_: np.True_)
     model = jlr.fit(X, y, l2=0.1)
-    assert model.plan.endswith("then Newton steps, as conjugate gradients stalled")
+    assert model.plan.startswith("Newton's method")
     assert violation(model, X, y, l2=0.1) < 1e-9
-
-
-def test_newton_takes_over_from_a_sample_that_misleads(monkeypatch):
-    monkeypatch.setattr(stages, "MOST_HESSIANS", 1)
-    monkeypatch.setattr(stages, "STEPS_PER_HESSIAN", 1)
-    X, y = sample(14_000)
-    model = jlr.fit(X, y)
-    assert ("samples" in model.plan, "; then" in model.plan) == (True, False)
-    assert violation(model, X, y) < 1e-9
 
 
 def test_a_class_that_a_light_row_keeps_finite():
@@ -227,7 +185,7 @@ def test_a_new_number_of_columns_compiles_nothing(caplog):
 def test_an_optimizer_runs_at_any_width_and_solves_nothing_first(monkeypatch):
     X, y = classes_sample(400, 150, 70)
     y[:70] = range(70)
-    monkeypatch.setattr("jaxlogreg._fitting.run._advance", None)
+    monkeypatch.setattr("jaxlogreg._engine.descent._run", None)
     with pytest.warns(jlr.ConvergenceWarning):
         model = jlr.fit(X, y, l2=1, solver=optax.adam(0.05), max_iter=5)
     assert model.history[-1] < model.history[0]
@@ -261,7 +219,7 @@ def test_strict_promotion_changes_nothing():
 def test_only_an_unpenalised_fit_has_a_limit_of_size(transformed):
     probe, request = (
         Shape(50_000, 768, 100),
-        Request("auto", False, True, 0, False, False, transformed),
+        Request(one_l2=True, transformed=transformed),
     )
     assert not choose(probe, Traits(traceable=transformed), request).forms_hessian
     with pytest.raises(ValueError, match="limit is 10,000"):

@@ -6,13 +6,13 @@ import pytest
 from support import sample
 
 from jaxlogreg import core
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import Gradient, Product
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources import segments
-from jaxlogreg._sources.host import Host
-from jaxlogreg._sources.sample import Reservoir, Sample
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import Gradient, Product
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources import segments
+from jaxlogreg._engine.sources.host import Host
+from jaxlogreg._engine.sources.sample import Reservoir, Sample
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, row_sums, to_host
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.custom import Custom
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._input import inputs
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._likelihoods.custom import Custom
-from jaxlogreg._likelihoods.multinomial import Multinomial
-from jaxlogreg._likelihoods.terms import Likelihood
-from jaxlogreg._objective.rows import Rows
 from jaxlogreg._status import listed
 
 

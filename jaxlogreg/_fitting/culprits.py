@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array
+from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._errors import Fault
 from jaxlogreg._input.tables import Columns
-from jaxlogreg._sources.source import Source
 from jaxlogreg._status import SeparationError, listed, shown_classes
 
 MOST_CULPRITS = 3

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, when
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome, Problem
+from jaxlogreg._engine.likelihoods.custom import Custom
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.design import Design
+from jaxlogreg._engine.objective.query import AtPoint
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import NotFinite, larger
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome, Problem
+from jaxlogreg._engine.separation import can_separate
+from jaxlogreg._engine.solver.proof import SAFE_MOVEMENT
+from jaxlogreg._engine.solver.state import RUNNING
+from jaxlogreg._engine.sources.device import Device
 from jaxlogreg._fitting.rounding import rounding_matters
-from jaxlogreg._fitting.separation import can_separate
-from jaxlogreg._likelihoods.custom import Custom
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.design import Design
-from jaxlogreg._objective.query import AtPoint
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._objective.statistics import NotFinite, larger
-from jaxlogreg._solvers.newton import SAFE_MOVEMENT
-from jaxlogreg._solvers.state import RUNNING
-from jaxlogreg._sources.device import Device
 from jaxlogreg._status import Status
 
 

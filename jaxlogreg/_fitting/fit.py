@@ -9,18 +9,19 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._fitting import absent, by_class, intake, ordinary, transformed
+from jaxlogreg._engine import absent
+from jaxlogreg._engine.policy import Offer, Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Solution
+from jaxlogreg._engine.sources import hosts, placement
+from jaxlogreg._engine.standardize import deviations
+from jaxlogreg._fitting import by_class, intake, ordinary, transformed
 from jaxlogreg._fitting.options import Options
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome, Problem, Solution
-from jaxlogreg._fitting.standardize import deviations
 from jaxlogreg._input import labels, tables
 from jaxlogreg._input.batches import Stream
 from jaxlogreg._model import standardized
 from jaxlogreg._model.model import Model
 from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced, usual_promotion
-from jaxlogreg._sources import hosts, placement
 from jaxlogreg._status import AliasWarning, ConvergenceWarning, listed, require_flag
 
 
@@ -189,7 +190,7 @@ def finished_model(
     if across_hosts:  # Processors of different kinds may differ in the last bits.
         first = hosts.exchange("solution", solution._replace(monitored=None))[0]
         solution = first._replace(status=solution.status, monitored=solution.monitored)
-    reason = _reason(plan, problem) + (f"; then {outcome.fallback}" if outcome.fallback else "")
+    reason = _reason(plan, problem, outcome.progress.offer, int(outcome.progress.passes))
     schema = options.schema(data.columns, data.classes, data.source.place, reason, data.n_dropped)
     return model_of(solution, problem, schema)
 
@@ -216,12 +217,14 @@ def _fit_traced(given: tables.Arrays, options: Options) -> Model:
     source = by_class.weighted(source, likelihood, classes, options.class_weight)
     plan = options.plan(problem, source, transformed=True)
     solution = transformed.solution(plan, problem, source, bool(options.standardize))
-    schema = options.schema(columns, classes, source.place, _reason(plan, problem))
+    schema = options.schema(
+        columns, classes, source.place, _reason(plan, problem, plan.offer, None)
+    )
     return model_of(solution, problem, schema)
 
 
-def _reason(plan: Plan, problem: Problem) -> str:
-    return plan.reason if problem.optimizer is None else "your own optimizer, as was asked"
+def _reason(plan: Plan, problem: Problem, offer: Offer | None, passes: int | None) -> str:
+    return plan.describe(offer, passes) if problem.optimizer is None else "your own optimizer"
 
 
 def model_of(solution: Solution, problem: Problem, schema: Schema) -> Model:

@@ -10,19 +10,21 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._arrays import Array
+from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.solver.choices import GradientAscent
+from jaxlogreg._engine.sources import hosts, placement
+from jaxlogreg._engine.sources.finite import require_finite
+from jaxlogreg._engine.sources.host import Host
+from jaxlogreg._engine.sources.source import Source
+from jaxlogreg._engine.sources.sparse import Sparse
 from jaxlogreg._fitting import by_class
 from jaxlogreg._fitting.options import Options
 from jaxlogreg._input import batches, inputs, labels, on_device, tables
 from jaxlogreg._input.batches import Stream
 from jaxlogreg._input.tables import Arrays, Columns
-from jaxlogreg._likelihoods.terms import Likelihood
 from jaxlogreg._precision import cpu
-from jaxlogreg._solvers.choices import GradientAscent
-from jaxlogreg._sources import hosts, placement
-from jaxlogreg._sources.finite import require_finite
-from jaxlogreg._sources.host import Host
-from jaxlogreg._sources.source import Source
-from jaxlogreg._sources.sparse import Sparse
+
+MOSTLY_FULL = 0.25  # Then a dense copy takes about as much room as a sparse fit's own copies.
 
 
 class Data(NamedTuple):
@@ -150,6 +152,8 @@ def in_memory(
     X = rows.X if len(rows.y) else np.zeros((0, n_columns))
     if sparse.issparse(X):
         require_finite("X", X, names)
+        if X.nnz >= MOSTLY_FULL * math.prod(X.shape):
+            return Host(rows._replace(X=X.toarray()), names)
         # Firth's leverages take as many numbers a row as there are columns.
         return Sparse.of(
             rows, bool(options.fit_intercept), n_columns if options.firth else n_logits

@@ -20,22 +20,22 @@ from jaxlogreg._arrays import (
     to_host,
     triangular_solve,
 )
-from jaxlogreg._fitting import absent
-from jaxlogreg._fitting.plan import MOST_UNPENALISED, Plan
-from jaxlogreg._fitting.problem import Outcome, Problem, Task
-from jaxlogreg._fitting.separation import can_separate
-from jaxlogreg._fitting.start import WILD, null_point, start
-from jaxlogreg._fitting.survey import survey
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import Evaluation, Gradient
-from jaxlogreg._objective.objective import Objective
-from jaxlogreg._objective.statistics import Moments, PlainGram
-from jaxlogreg._solvers import display
-from jaxlogreg._solvers.choices import GradientAscent
-from jaxlogreg._solvers.first_order import Ascent, Goal, NeedsDenseError, OptaxSolver
-from jaxlogreg._solvers.loop import HISTORY, Progress, goes_on, iterate
-from jaxlogreg._solvers.monitor import Monitored
-from jaxlogreg._solvers.state import RUNNING, State
+from jaxlogreg._engine import absent
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import Evaluation, Gradient
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.objective.statistics import Moments, PlainGram
+from jaxlogreg._engine.policy import MOST_UNPENALISED, Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Task
+from jaxlogreg._engine.separation import can_separate
+from jaxlogreg._engine.solver import display
+from jaxlogreg._engine.solver.choices import GradientAscent
+from jaxlogreg._engine.solver.first_order import Ascent, Goal, NeedsDenseError, OptaxSolver
+from jaxlogreg._engine.solver.loop import HISTORY, Progress, goes_on, iterate
+from jaxlogreg._engine.solver.monitor import Monitored
+from jaxlogreg._engine.solver.state import RUNNING, State
+from jaxlogreg._engine.start import WILD, null_point, start
+from jaxlogreg._engine.survey import survey
 from jaxlogreg._status import Status
 
 SLICE_ENTRIES = 10**9  # A compiled loop ignores Ctrl-C, so it comes back after reading this many.
@@ -128,7 +128,9 @@ def optimise(
         monitored = to_host(state.memory[1])
         if not has_tracer(n_iter):
             monitored = jax.tree.map(lambda rows: rows[: n_iter + 1], monitored)
-    progress = Progress(state.point, state.value, 0 * state.point, n_iter, status, history)
+    progress = Progress(
+        state.point, state.value, 0 * state.point, n_iter, status, history, state.passes
+    )
     return Outcome(
         task._replace(objective=view.objective),
         progress,

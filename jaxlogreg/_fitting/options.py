@@ -9,23 +9,24 @@ import jax
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, namespace
+from jaxlogreg._engine.conditioning import rounding
+from jaxlogreg._engine.costs import Shape
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.custom import Custom
+from jaxlogreg._engine.likelihoods.firth import Firth
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.policy import Plan, Request, choose
+from jaxlogreg._engine.problem import Problem
+from jaxlogreg._engine.solver.choices import GradientAscent, Optax
+from jaxlogreg._engine.solver.monitor import Monitor
+from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._fitting.conditioning import rounding
-from jaxlogreg._fitting.plan import Plan, Request, Shape, choose
-from jaxlogreg._fitting.problem import Problem
 from jaxlogreg._input import inputs, labels, penalties
 from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.tables import Columns
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._likelihoods.custom import Custom
-from jaxlogreg._likelihoods.firth import Firth
-from jaxlogreg._likelihoods.multinomial import Multinomial
-from jaxlogreg._likelihoods.terms import Likelihood
 from jaxlogreg._model.model import Model
 from jaxlogreg._model.schema import Schema
-from jaxlogreg._solvers.choices import GradientAscent, Optax
-from jaxlogreg._solvers.monitor import Monitor
-from jaxlogreg._sources.source import Source
 from jaxlogreg._status import require_flag
 
 
@@ -138,10 +139,11 @@ class Options(NamedTuple):
             one_l2=one_l2 and not (transformed and self.standardize),
             n_unpenalised=None if unpenalised is None else len(unpenalised),
             firth=bool(self.firth),
-            has_start=problem.init is not None,
+            has_limit=problem.max_iter is not None,
+            can_keep=problem.likelihood.has_compact_hessians,
             transformed=transformed,
         )
-        shape = Shape(*source.shape, math.prod(problem.likelihood.shape))
+        shape = Shape(*source.shape, math.prod(problem.likelihood.shape), source.n_stored)
         return choose(shape, source.traits, request)
 
     def schema(

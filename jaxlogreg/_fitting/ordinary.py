@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._fitting import ties
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Solution
+from jaxlogreg._engine.run import run
+from jaxlogreg._engine.separation import can_separate, infinite_columns
+from jaxlogreg._engine.solver.display import progress_line
+from jaxlogreg._engine.solver.state import RUNNING, is_retryable
+from jaxlogreg._engine.sources.threads import quiet_blas
+from jaxlogreg._engine.ties import Ties
 from jaxlogreg._fitting.culprits import separation_error
 from jaxlogreg._fitting.intake import Data
 from jaxlogreg._fitting.optimizers import View, estimator
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome, Problem, Solution
-from jaxlogreg._fitting.run import run
-from jaxlogreg._fitting.separation import can_separate, infinite_columns
 from jaxlogreg._fitting.solve import solve
-from jaxlogreg._objective.derivatives import Gradient
-from jaxlogreg._solvers.display import progress_line
-from jaxlogreg._solvers.state import RUNNING
-from jaxlogreg._sources.threads import quiet_blas
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
 
 LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
@@ -37,16 +38,18 @@ def solving(threads_in_blas: bool = False) -> Iterator[None]:
 
 
 def outcome(
-    plan: Plan, problem: Problem, data: Data, last: Outcome | None = None
+    plan: Plan, problem: Problem, data: Data, last: Outcome | None = None, ties: Ties | None = None
 ) -> tuple[Outcome, str]:
     """Return the outcome, and what to warn of if the caller's own limits stopped it short."""
-    size = len(problem.l2) * int(np.prod(problem.likelihood.shape))
-    with solving(plan.forms_hessian and size > LARGE_FACTOR):
+    with solving(plan.forms_hessian and plan.shape.size > LARGE_FACTOR):
         end = solve(plan, problem, data.source, verdict, last)
         status = Status(int(end.progress.status))
         separation = _separation(problem, data, end) if status == Status.SEPARATED else None
         if status == Status.CONVERGED:
-            return ties.shortest(end) if data.columns.has_shrunk_levels else end, ""
+            if data.columns.has_shrunk_levels:
+                point = (ties or Ties(data.source)).shortest(end.task.objective, end.progress.point)
+                end = end._replace(progress=end.progress._replace(point=point))
+            return end, ""
     if problem.optimizer is not None:
         remedy = "Or try another learning rate, or solver='auto'."
         return end, str(separation or f"{status.message} {remedy}")
@@ -64,25 +67,33 @@ def outcome(
 
 def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
     """Rule out separation, then try the plan's fallbacks in turn."""
-    source, attempt = end.task.source, plan
-    while RUNNING <= end.progress.status <= Status.STALLED:
+    source, attempts, is_new = end.task.source, _fallbacks(plan, end), True
+    while end.progress.status == RUNNING or is_retryable(end.progress.status):
         solved = end.inner or end
-        is_new = attempt is plan or attempt.coordinates not in ("kept", "reconditioned")
         if is_new and can_separate(solved.task.objective):
             infinite = infinite_columns(solved)
             if infinite.any():
                 # Outside the rows' span lie directions that change nothing, so all can take part.
                 infinite = infinite if end.span is None else end.task.objective.unpenalised
                 return end.with_status(Status.SEPARATED)._replace(infinite=infinite)
-        if attempt.fallback is None:
+        if (attempt := next(attempts, None)) is None:
             return end.with_status(Status.STALLED) if end.progress.status == RUNNING else end
-        attempt = attempt.fallback
-        end = run(attempt, problem, source, end)._replace(fallback=attempt.reason)
+        end = run(attempt, problem, source, end.with_status(RUNNING))._replace(is_fallback=True)
+        is_new = attempt.coordinates not in ("kept", "reconditioned")
     return end
 
 
+def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
+    if end.span is not None:  # Rounding has tilted the span, so fit all the columns.
+        shape = plan.shape._replace(n_columns=end.task.source.shape[1])
+        if plan.needs_hessian and shape.size > policy.MOST_PARAMETERS:
+            return
+        yield (plan := policy.choose(shape, plan.traits, plan.request._replace(one_l2=False)))
+    yield from policy.fallbacks(plan)
+
+
 def solution(problem: Problem, end: Outcome) -> Solution:
-    objective, (point, value, _, n_iter, status, history) = end.task.objective, end.progress
+    objective, (point, value, _, n_iter, status, history, *_) = end.task.objective, end.progress
     with np.errstate(all="ignore"):
         point = np.where(objective.free, point, 0)
         nll = value - objective.penalty(point)
@@ -93,6 +104,8 @@ def solution(problem: Problem, end: Outcome) -> Solution:
             nll = objective.ask(end.task.source, Gradient, point).value
         intercept, coef = estimator(problem)(objective, point)
     free = objective.basis.free
+    if status == Status.CONVERGED and problem.optimizer is None:
+        history = np.maximum(history, value)  # Those of the search were rounded to float32.
     ending = Status(int(status)), np.float64(nll), int(n_iter), history, end.monitored
     return Solution(intercept, coef, free, *ending)
 

@@ -6,13 +6,13 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._arrays import Array, when
-from jaxlogreg._fitting import implicit
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome
-from jaxlogreg._objective.derivatives import Gradient
-from jaxlogreg._objective.design import Design
-from jaxlogreg._objective.query import AtPoint
-from jaxlogreg._objective.rows import Rows
+from jaxlogreg._engine import implicit
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.objective.design import Design
+from jaxlogreg._engine.objective.query import AtPoint
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome
 
 MOST_ROUNDING = 1e-3  # Of a coefficient's size or standard error, whichever is larger.
 TRIALS = 8

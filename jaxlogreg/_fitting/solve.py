@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlogreg._arrays import Array, has_tracer, select
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome, Problem
+from jaxlogreg._engine.run import run
+from jaxlogreg._engine.separation import can_separate
+from jaxlogreg._engine.solver.state import RUNNING
 from jaxlogreg._fitting import optimizers
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome, Problem
-from jaxlogreg._fitting.run import run
-from jaxlogreg._fitting.separation import can_separate
-from jaxlogreg._solvers.state import RUNNING
 from jaxlogreg._status import Status
 
 Verdict = Callable[[Plan, Problem, Outcome], Outcome]

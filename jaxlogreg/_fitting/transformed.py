@@ -8,17 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxlogreg._fitting import diagnosis, implicit
-from jaxlogreg._fitting.conditioning import rounding
+from jaxlogreg._engine import implicit
+from jaxlogreg._engine.conditioning import rounding
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Problem, Solution
+from jaxlogreg._engine.solver.state import RUNNING
+from jaxlogreg._engine.sources.device import Device
+from jaxlogreg._engine.standardize import deviations
+from jaxlogreg._fitting import diagnosis
 from jaxlogreg._fitting.optimizers import View
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Problem, Solution
 from jaxlogreg._fitting.solve import solve
-from jaxlogreg._fitting.standardize import deviations
-from jaxlogreg._objective.rows import Rows
 from jaxlogreg._precision import to_jax
-from jaxlogreg._solvers.state import RUNNING
-from jaxlogreg._sources.device import Device
 from jaxlogreg._status import Status
 
 
@@ -51,7 +52,10 @@ def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool)
     source = source.replace(weight=jnp.where(fault == RUNNING, source.rows.weight, 0))
     outcome = lax.stop_gradient(solve(plan, problem, source, diagnosis.verdict))
 
-    objective, (point, value, _, n_iter, status, history) = outcome.task.objective, outcome.progress
+    objective, (point, value, _, n_iter, status, history, *_) = (
+        outcome.task.objective,
+        outcome.progress,
+    )
     usable = (status == Status.CONVERGED) | ((status == RUNNING) & (problem.max_iter is not None))
     free, monitored = objective.basis.free, outcome.monitored
     if problem.optimizer is None:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, SoftmaxHessians
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._inference.method import Method
 from jaxlogreg._inference.whitened import Block, Whitened
-from jaxlogreg._likelihoods.terms import RowHessians
 
 CLUSTER_ENTRIES = 2**21  # 16 MB of clusters' scores. Any more clusters take another pass.
 
@@ -98,12 +98,13 @@ def _require_spare(n: float, n_estimates: int) -> None:
 
 
 def _without_own_influence(
-    fit: Whitened, block: Block, residual: np.ndarray, hessians: RowHessians
+    fit: Whitened, block: Block, residual: np.ndarray, hessians: DiagonalHessians | SoftmaxHessians
 ) -> np.ndarray:
     """Return r / (1 - leverage), where with several classes the leverage is a matrix."""
     others, shape = residual.shape[1], fit.data.likelihood.shape
     directions = np.eye(others + 1)[1:] if shape else np.ones(1)
-    curvature = np.stack([_after_first(hessians.times(d)) for d in directions], axis=1)
+    changes = (d + np.zeros_like(block.logits) for d in directions)
+    curvature = np.stack([_after_first(hessians.times(change)) for change in changes], axis=1)
     rows = np.tensordot(fit.design(block.rows.X), fit.to_logits, 1)
     remaining = np.eye(others) - curvature @ (rows @ rows.mT)
     if np.linalg.eigvals(remaining).real.min() < 1e-9:

@@ -6,6 +6,8 @@ import numpy as np
 from scipy import special
 
 from jaxlogreg._arrays import Array
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.source import Resident
 from jaxlogreg._fitting.fit import fit
 from jaxlogreg._inference.inference import Inference
 from jaxlogreg._inference.whitened import Block, Whitened, against_first
@@ -13,8 +15,6 @@ from jaxlogreg._input.batches import Stream
 from jaxlogreg._input.formulas.syntax import parse
 from jaxlogreg._model import structure
 from jaxlogreg._model.model import Model
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.source import Resident
 
 CONSTANT = 1e-6  # Shares that were stored in float32 add up to 1 to about 7 digits.
 

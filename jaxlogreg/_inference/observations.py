@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._fitting import by_class, intake
 from jaxlogreg._fitting.options import Options
 from jaxlogreg._inference import clusters
 from jaxlogreg._inference.tally import Tally
 from jaxlogreg._input import inputs, labels, tables
 from jaxlogreg._input.batches import Census, Stream
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._likelihoods.multinomial import Multinomial
 from jaxlogreg._model import reading
 from jaxlogreg._model.model import Model
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.source import Source
 
 
 class OtherDataError(ValueError):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
+from jaxlogreg._engine.sources.host import BLOCK_BYTES
 from jaxlogreg._inference.aliases import NOT_ESTIMABLE
 from jaxlogreg._inference.inference import Inference
 from jaxlogreg._inference.report import MOST_ROWS, Result, Table, first_rows
 from jaxlogreg._inference.whitened import against_first
 from jaxlogreg._input.indexes import index_of
 from jaxlogreg._model import structure
-from jaxlogreg._sources.host import BLOCK_BYTES
 
 
 @dataclass(frozen=True, repr=False, eq=False)

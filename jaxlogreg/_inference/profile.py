@@ -3,11 +3,12 @@
 import numpy as np
 from scipy.linalg import null_space
 
+from jaxlogreg._engine.likelihoods import firth
+from jaxlogreg._engine.objective.derivatives import Evaluation
+from jaxlogreg._engine.solver.exact import Exact
+from jaxlogreg._engine.solver.newton import Newton
+from jaxlogreg._engine.solver.state import RUNNING
 from jaxlogreg._inference.whitened import Whitened
-from jaxlogreg._likelihoods import firth
-from jaxlogreg._objective.derivatives import Evaluation
-from jaxlogreg._solvers.newton import Newton
-from jaxlogreg._solvers.state import RUNNING
 from jaxlogreg._status import ConvergenceError, Status
 
 MOST_STEPS = 500
@@ -107,7 +108,9 @@ def _minimum(
     fit: Whitened, origin: np.ndarray, others: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, Evaluation] | None:
     """Return the best position along `others`, and the evaluation there, if one is found."""
-    newton = Newton(np.float64(1e-16 ** (firth.TOLERANCE_POWER if fit.firth else 1)), np.float64(0))
+    newton = Newton(
+        Exact(np.float64(1e-16 ** (firth.TOLERANCE_POWER if fit.firth else 1)), np.float64(0))
+    )
     state = newton.init(start)
     while len(start) and state.status == RUNNING and state.n_iter < MOST_STEPS:
         value, gradient, curvature, reach = fit.at(origin + others @ state.trial)

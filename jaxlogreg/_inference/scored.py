@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogreg._engine.objective.rows import joined
 from jaxlogreg._inference import observations
 from jaxlogreg._inference.observations import OtherDataError
 from jaxlogreg._input import inputs, labels
 from jaxlogreg._input.batches import Stream
 from jaxlogreg._model import reading
 from jaxlogreg._model.model import Model
-from jaxlogreg._objective.rows import joined
 from jaxlogreg._status import UnseenLevelWarning
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from jaxlogreg._engine.policy import MOST_PARAMETERS
 from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._fitting.plan import MOST_PARAMETERS
 from jaxlogreg._inference import measures, observations, profile
 from jaxlogreg._inference.coefficients import prefixes
 from jaxlogreg._inference.inference import Inference, computing

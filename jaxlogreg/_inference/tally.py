@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxlogreg._likelihoods.terms import Likelihood
-from jaxlogreg._objective.rows import Rows
+from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.objective.rows import Rows
 
 WHOLE = 1e-12  # A count that was computed, such as 0.1 * 30, is off by a few roundings.
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import cholesky, triangular_solve
-from jaxlogreg._fitting.conditioning import Medians, rounding
+from jaxlogreg._engine.conditioning import Medians, rounding
+from jaxlogreg._engine.likelihoods.firth import Firth
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import Evaluation
+from jaxlogreg._engine.objective.objective import Objective, Summable
+from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import HessianRoot
+from jaxlogreg._engine.sources.host import BLOCK_BYTES, Host
+from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._inference.observations import Observations, weighted_rows
-from jaxlogreg._likelihoods.firth import Firth
 from jaxlogreg._model.model import Model
-from jaxlogreg._objective.basis import Basis
-from jaxlogreg._objective.derivatives import Evaluation
-from jaxlogreg._objective.objective import Objective, Summable
-from jaxlogreg._objective.query import Query
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._objective.statistics import HessianRoot
-from jaxlogreg._sources.host import BLOCK_BYTES, Host
-from jaxlogreg._sources.source import Source
 
 # A variance that collinearity inflates this much keeps 11 digits when it comes from the Hessian.
 MOST_INFLATION = 1e5

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.fingerprint import fingerprint, label_numbers
+from jaxlogreg._engine.sources.host import Host
+from jaxlogreg._engine.sources.sample import PILOT, Reservoir, Sample
+from jaxlogreg._engine.sources.stream import Labels, Streamed
 from jaxlogreg._errors import DataError
 from jaxlogreg._input import declared, inputs, labels, tables
 from jaxlogreg._input.frames import is_label
 from jaxlogreg._input.indexes import require_aligned
 from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.terms import Level, Term, contrasted
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.fingerprint import fingerprint, label_numbers
-from jaxlogreg._sources.finite import require_finite
-from jaxlogreg._sources.sample import PILOT, Reservoir, Sample
-from jaxlogreg._sources.stream import Labels, Streamed
 
 T = TypeVar("T")
 
@@ -42,13 +42,20 @@ class Stream:
             )
 
 
+class _OfArrays(Stream):
+    """Its rows need no checksum, any more than an array in memory does."""
+
+
 def of_arrays(X: np.ndarray, y: Any, sample_weight: Any, offset: Any) -> Stream:
     """Return a stream over arrays on disk. The weights and the offset may be None."""
     require_aligned(y=y, sample_weight=sample_weight, offset=offset)
     named = {"y": declared.as_labels(y), "sample_weight": sample_weight, "offset": offset}
-    parts = [X, *(v if v is None else inputs.per_row(name, v, len(X)) for name, v in named.items())]
+    parts = [
+        np.asarray(X),
+        *(v if v is None else inputs.per_row(name, v, len(X)) for name, v in named.items()),
+    ]
     size = 2**21 // (X[:1].size + 1) + 1
-    return Stream(
+    return _OfArrays(
         lambda: (
             [a if a is None else a[i : i + size] for a in parts] for i in range(0, len(X), size)
         )
@@ -76,6 +83,7 @@ class Census:
     ) -> None:
         self._stream, self._has_classes, self._fit_intercept = stream, has_classes, fit_intercept
         self._terms, self._penalties = terms, penalties
+        self._may_change = not isinstance(stream, _OfArrays)
         weightless = self._take()
         self._terms = self.columns and self.columns.terms
         if weightless and self._terms:  # Only now is it known that these levels need no column.
@@ -88,9 +96,10 @@ class Census:
             rows = batch.rows
             return rows._replace(y=Labels(encode(rows.y, rows.weight), label_numbers(rows.y)))
 
+        checksum = self._checksum % 2**64 if self._may_change else None
         nothing = Rows(np.zeros((0, n_columns)), *np.zeros((3, 0)))
         pilot = self._reservoir.sample().rows if self.n_rows else nothing
-        return Streamed(lambda: self._each(labelled), pilot, self.n_rows, self._checksum % 2**64)
+        return Streamed(lambda: self._each(labelled), pilot, self.n_rows, checksum)
 
     def _take(self) -> frozenset[Level]:
         """Read the stream from the start, and return the levels that have no weight in it."""
@@ -106,11 +115,12 @@ class Census:
 
     def _count(self, batch: tables.Arrays) -> frozenset[Level]:
         rows = batch.rows
-        require_finite("X", rows.X, self.columns.names)
+        Host(rows, self.columns.names).require_finite()
         inputs.require_vectors(rows)
         self.labels.append(labels.summarise(rows.y, rows.weight, self._has_classes))
         self._reservoir.add(Sample(rows._replace(y=rows.weight), (rows.weight > 0) * 1.0))
-        self._checksum += fingerprint(rows._replace(y=label_numbers(rows.y)))
+        if self._may_change:
+            self._checksum += fingerprint(rows._replace(y=label_numbers(rows.y)))
         self.n_rows += len(rows.y)
         self.narrow = self.narrow | batch.narrow
         return batch.weightless

@@ -66,6 +66,8 @@ def common_order(orders: Sequence[Order], labels: Sequence[Any]) -> Order:
 
 def _as_series(y: Any) -> Any:
     """Return y as a narwhals series, or None if it is not a column of some frame library."""
+    if isinstance(y, np.ndarray):
+        return None
     pandas, pyarrow = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
     if pandas and isinstance(y, pandas.Categorical | pandas.CategoricalIndex):
         y = pandas.Series(y)

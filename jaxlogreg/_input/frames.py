@@ -9,13 +9,13 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlogreg._engine.sources.finite import not_finite
 from jaxlogreg._errors import DataError, Fault, missing_values
 from jaxlogreg._input import coding, kinds
 from jaxlogreg._input.cells import MISSING, Cells, matches, spelt
 from jaxlogreg._input.inputs import is_narrow
 from jaxlogreg._input.kinds import require_one_spelling
 from jaxlogreg._input.terms import Level, Term
-from jaxlogreg._sources.finite import not_finite
 from jaxlogreg._status import listed, nearest_or_all
 
 __all__ = ["Frame", "Term", "is_frame", "is_index_name", "require_one_spelling"]
@@ -36,6 +36,7 @@ class Frame:
         require_distinct(names)
         self._frame = nw.from_native(native, eager_only=True)
         self._labels = dict(zip(names, self._frame.columns, strict=True))
+        self._series: dict[str, Any] = {}
         self._read: dict[str, np.ndarray | Cells] = {}
         index = _stored_index(native) if self._frame.implementation.is_pyarrow() else []
         self.names = [name for name in names if not is_index_name(name) and name not in index]
@@ -71,7 +72,9 @@ class Frame:
         if not self.has(name):
             hint = nearest_or_all(name, self._labels)
             raise DataError(Fault(f"has no column {name!r}", hint, "X"))
-        return self._frame.get_column(self._labels[self.name_of(name)])
+        if name not in self._series:
+            self._series[name] = self._frame.get_column(self._labels[self.name_of(name)])
+        return self._series[name]
 
     def pop(self, label: str | int) -> Any:
         """Return a column that is not a feature, as a narwhals series, and set it aside."""
@@ -153,15 +156,12 @@ class Frame:
             counted: Those of them whose levels must be known; by default, all.
             may_be_sparse: Whether a large matrix of indicators may come back as CSR.
         """
-        columns = self._all_coded(terms, kept, kept if counted is None else counted)
-        if terms and all(t.levels is None and self.series(t.name).dtype.is_float() for t in terms):
-            position = {name: j for j, name in enumerate(self._labels)}
-            wanted = [position[self.name_of(term.name)] for term in terms]
-            is_whole = wanted == list(position.values())
-            X = (self._frame if is_whole else self._frame[:, wanted]).to_numpy()
-            if X.dtype.kind == "f":  # For pandas this is no copy.
+        X = self._floats(terms)
+        with np.errstate(all="ignore"):
+            if X is not None and np.isfinite(X.sum()):
                 return X
-        return coding.matrix(terms, columns, len(self), may_be_sparse)
+        columns = self._all_coded(terms, kept, kept if counted is None else counted)
+        return coding.matrix(terms, columns, len(self), may_be_sparse) if X is None else X
 
     def values(
         self, terms: Sequence[Term], kept: np.ndarray, counted: np.ndarray
@@ -189,6 +189,19 @@ class Frame:
                 values = [stand_in if level is None else level for level in levels]
                 self._read[term.name] = cells._replace(values=values)
         return {name: count for name, count in counts.items() if count}
+
+    def _floats(self, terms: Sequence[Term]) -> np.ndarray | None:
+        """Return the columns in one reading, if all hold floats. For pandas that is no copy."""
+        position = {name: j for j, name in enumerate(self._labels)}
+        wanted = [position.get(term.name) if term.levels is None else None for term in terms]
+        if not terms or None in wanted:
+            return None
+        frame: Any = self._frame
+        frame = frame if wanted == list(position.values()) else frame[:, wanted]
+        if not all(dtype.is_float() for dtype in frame.schema.values()):
+            return None
+        X = np.asarray(frame.to_native()) if frame.implementation.is_pandas() else frame.to_numpy()
+        return X if X.dtype.kind == "f" else None
 
     def _all_coded(
         self, terms: Sequence[Term], kept: np.ndarray, counted: np.ndarray
@@ -288,15 +301,15 @@ def collecting(faults: list[Fault]) -> Iterator[None]:
 
 
 def _is_numeric(series: Any) -> bool:
-    if series.dtype == nw.Unknown:  # Such as pandas' sparse columns.
+    if isinstance(dtype := series.dtype, nw.Unknown):  # Such as pandas' sparse columns.
         return series.head(1).to_numpy().dtype.kind in "iuf" and not series.is_null().all()
-    return bool(series.dtype.is_numeric())
+    return bool(dtype.is_numeric())
 
 
 def _numbers(series: Any) -> np.ndarray:
     """Return a numeric column. Floats keep their width, which says how they were rounded."""
-    numpy_lacks = series.dtype in (nw.Decimal, nw.Int128, nw.UInt128)
-    if numpy_lacks or (series.dtype.is_integer() and series.null_count()):
+    numpy_lacks = isinstance(dtype := series.dtype, nw.Decimal | nw.Int128 | nw.UInt128)
+    if numpy_lacks or (dtype.is_integer() and series.null_count()):
         series = series.cast(nw.Float64)
     return series.to_numpy()
 

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._arrays import Array, has_tracer
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.finite import place, require_finite
+from jaxlogreg._engine.sources.placement import stays_on_device
 from jaxlogreg._errors import IMPUTE, DataError, Fault
 from jaxlogreg._input import tensors
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.finite import place, require_finite
-from jaxlogreg._sources.placement import stays_on_device
 
 BY_CLASS = ("y", "offset")
 

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, namespace
+from jaxlogreg._engine.likelihoods.multinomial import SUM_TOLERANCE
+from jaxlogreg._engine.sources.finite import require_finite
 from jaxlogreg._errors import DataError, Fault, missing_values
 from jaxlogreg._input import declared, inputs
 from jaxlogreg._input.cells import blanks, matches, unpadded
-from jaxlogreg._likelihoods.multinomial import SUM_TOLERANCE
-from jaxlogreg._sources.finite import require_finite
 from jaxlogreg._status import listed
 
 MOST_CLASSES = 100_000

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, compiled, to_host
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.placement import along_rows, on_automatic_axes
 from jaxlogreg._input import inputs, labels
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources.placement import along_rows, on_automatic_axes
 
 WIDEST_RANGE = 2**17  # Of whole-number labels that are counted on the device.
 

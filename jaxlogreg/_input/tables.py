@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources import placement
 from jaxlogreg._errors import DataError, Fault
 from jaxlogreg._input import gaps, inputs, per_row
 from jaxlogreg._input.columns import Columns
@@ -19,8 +21,6 @@ from jaxlogreg._input.indexes import require_aligned
 from jaxlogreg._input.penalties import Penalties
 from jaxlogreg._input.per_row import Vectors
 from jaxlogreg._input.terms import Level, Term, contrasted
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._sources import placement
 
 NO_PENALTY = Penalties()
 NO_STREAM = (

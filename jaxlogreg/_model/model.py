@@ -11,13 +11,13 @@ import numpy as np
 from scipy import special
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
+from jaxlogreg._engine.sources.finite import require_finite
+from jaxlogreg._engine.sources.products import times
 from jaxlogreg._errors import DataError
 from jaxlogreg._input import inputs, tables
 from jaxlogreg._model import saving
 from jaxlogreg._model.schema import Schema
 from jaxlogreg._precision import float64, is_traced, to_jax, usual_promotion
-from jaxlogreg._sources.finite import require_finite
-from jaxlogreg._sources.products import times
 from jaxlogreg._status import Status, UnseenLevelWarning, listed, printable, require_kind
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._errors import DataError, missing_values
 from jaxlogreg._input.cells import blanks, numbered
-from jaxlogreg._likelihoods.binary import Binary
-from jaxlogreg._likelihoods.multinomial import Multinomial
-from jaxlogreg._objective.rows import Rows
 from jaxlogreg._status import listed, shown_classes
 
 

@@ -9,34 +9,37 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array
-from jaxlogreg._fitting.plan import Shape, side_by_side
-from jaxlogreg._fitting.problem import Task
-from jaxlogreg._fitting.run import NO_LIMIT, run_stages
-from jaxlogreg._likelihoods.side_by_side import SideBySide
-from jaxlogreg._objective.design import Design
-from jaxlogreg._objective.query import AtPoint
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._solvers.loop import Progress
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.likelihoods.side_by_side import SideBySide
+from jaxlogreg._engine.objective.design import Design
+from jaxlogreg._engine.objective.query import AtPoint
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Task
+from jaxlogreg._engine.run import NO_LIMIT, minimise
+from jaxlogreg._engine.solver.loop import Progress
+from jaxlogreg._engine.ties import Ties
 from jaxlogreg._status import Status
 
-LANES = 32  # More gain nothing in a matrix product, and differ more in their working sets.
 ANCHOR_SPACING = 8  # Between rough fits. The penalty of an automatic grid falls by a third.
-ANCHOR_LANES = 4  # So few cost a pass no more than one does.
+ANCHOR_LANES = 12  # So few cost a pass little more than one does.
+MOST_ANCHORS = 4  # Fitted at once. A further one would start too far from its optimum.
 ANCHOR_TOL = 1e-4  # Less than what interpolating between them loses.
 
 
-class Fits(NamedTuple):
-    """Arrays with an axis for the penalties, then one for the sets of rows.
+class Fit(NamedTuple):
+    """The fits at one penalty.
 
     Attributes:
-        points: In the coordinates of the task.
-        losses: Over each fit's own rows, and `held_out` over its test rows.
+        point: That of all the rows, in the coordinates of the task. Likewise `loss`.
+        held_out: Each fold's loss over its test rows.
     """
 
-    points: np.ndarray
-    losses: np.ndarray
+    point: np.ndarray
+    loss: float
     held_out: np.ndarray
-    n_iter: np.ndarray
+    n_iter: int
+    plan: str
 
 
 class _Losses(AtPoint):
@@ -46,57 +49,95 @@ class _Losses(AtPoint):
         return self.terms(Z, rows).loss.sum(axis=0)
 
 
-def fitted(
-    task: Task, start: Array, l1: Array, l2: Array, train: np.ndarray, test: np.ndarray
-) -> Fits | None:
-    """Return the fits, or None if any of them needs more care than it can be given here.
+class Lanes:
+    """The fits of some sets of rows at some penalties. The first set is all the rows.
 
     Args:
-        task: That of one fit of all the rows, whose coordinates are not mixed.
-        start: A point to start from.
+        plan: That of one fit of all the rows, like `task`, whose coordinates are not mixed.
         l1: Shape (penalties, sets, columns + 1), or None. Likewise `l2`.
-        train: How often each row counts in each set, shape (rows, sets). Likewise `test`.
+        train: Each row's weight in each set, shape (sets, rows). Likewise `test`, after the first.
+        has_ties: Whether a lasso's solutions can tie.
     """
-    count, sets, p = l2.shape
-    y = task.source.rows.y[:, None]
-    training, testing = (task.source.replace(y=np.c_[y, times]) for times in (train, test))
 
-    def solved(chosen: np.ndarray, points: np.ndarray, tol: float) -> tuple[Task, Progress]:
-        lanes = len(points) * sets
+    def __init__(
+        self,
+        plan: Plan,
+        task: Task,
+        l1: Array,
+        l2: Array,
+        train: np.ndarray,
+        test: np.ndarray,
+        has_ties: bool,
+    ) -> None:
+        self._plan, self._task, self._l1, self._l2 = plan, task, l1, l2
+        source, (_, y, weight, _) = task.source, task.source.rows
+        counted, self._sets = np.where(weight > 0, weight, 1), len(train)
+        self._training = source.replace(y=np.vstack([y, train / counted] if len(test) else [y]).T)
+        self._scored = source.replace(y=np.vstack([y, train[0] / counted, test / counted]).T)
+        self._ties = [Ties(source.replace(weight=own)) for own in train] if has_ties else []
+
+    def fitted(self, start: np.ndarray, n_lanes: int) -> list[Fit] | None:
+        """Return the fits, or None if any of them needs more care than it can be given here."""
+        count, sets, _ = self._l2.shape
+        anchors = np.unique(np.r_[0:count:ANCHOR_SPACING, count - 1])
+        rough = [np.tile(start, (1, sets, 1))]
+        size = min(max(ANCHOR_LANES // sets, 1), MOST_ANCHORS)
+        for first in range(0, len(anchors), size):
+            some = anchors[first : first + size]
+            _, end = self._solved(some, rough[-1][[-1] * len(some)], is_rough=True)
+            rough.append(self._by_fit(end.point))
+        shares = np.array([np.interp(range(count), anchors, unit) for unit in np.eye(len(anchors))])
+        starts = np.tensordot(shares.T, np.concatenate(rough[1:]), 1)
+
+        fits = []
+        for chosen in np.array_split(np.arange(count), min(-(-count * sets // n_lanes), count)):
+            plan, end = self._solved(chosen, starts[chosen], is_rough=False)
+            if end.status != Status.CONVERGED:
+                return None
+            points = self._untied(chosen, self._by_fit(end.point))
+            query = _Losses(
+                self._task.objective.basis, self._likelihood(len(chosen)), self._flat(points)
+            )
+            losses = self._scored.sum(query).reshape(-1, sets)
+            words = plan.describe(end.offer, int(end.passes))
+            fits += [
+                Fit(own[0], loss[0], loss[1:], int(end.n_iter), words)
+                for own, loss in zip(points, losses, strict=True)
+            ]
+        return fits
+
+    def _solved(
+        self, chosen: np.ndarray, points: np.ndarray, is_rough: bool
+    ) -> tuple[Plan, Progress]:
+        lanes, task = len(chosen) * self._sets, self._task
         objective = task.objective._replace(
-            likelihood=SideBySide(np.arange(lanes) % sets),
-            l2=l2[chosen].reshape(lanes, p),
-            l1=None if l1 is None else l1[chosen].reshape(lanes, p),
+            likelihood=self._likelihood(len(chosen)),
+            l2=self._l2[chosen].reshape(lanes, -1),
+            l1=None if self._l1 is None else self._l1[chosen].reshape(lanes, -1),
         )
         # The gap of their sum could all be one fit's.
-        joint = task._replace(objective=objective, source=training, tol=np.float64(tol / lanes))
-        stages = side_by_side(Shape(len(y), p - 1, lanes), training.traits, l1 is not None)
-        first = Progress.at(points.reshape(lanes, p).T.ravel())
-        return joint, run_stages(stages, joint, first, NO_LIMIT)
-
-    def by_fit(values: np.ndarray) -> np.ndarray:
-        return values.reshape(p, -1, sets).transpose(1, 2, 0)
-
-    anchors = np.unique(np.r_[0:count:ANCHOR_SPACING, count - 1])
-    rough = [np.tile(start, (1, sets, 1))]
-    size = max(ANCHOR_LANES // sets, 1)
-    for first in range(0, len(anchors), size):
-        some = anchors[first : first + size]
-        _, end = solved(some, rough[-1][[-1] * len(some)], max(ANCHOR_TOL, task.tol))
-        if end.status != Status.CONVERGED:
-            return None
-        rough.append(by_fit(end.point))
-    shares = np.array([np.interp(range(count), anchors, unit) for unit in np.eye(len(anchors))])
-    starts = np.tensordot(shares.T, np.concatenate(rough[1:]), 1)
-
-    parts = []
-    for chosen in np.array_split(np.arange(count), min(-(-count * sets // LANES), count)):
-        joint, end = solved(chosen, starts[chosen], task.tol)
-        if end.status != Status.CONVERGED:
-            return None
-        own = joint.objective.ask(training, _Losses, end.point).reshape(-1, sets)
-        held_out = joint.objective.ask(testing, _Losses, end.point) if sets > 1 else 0 * own
-        parts.append(
-            Fits(by_fit(end.point), own, held_out.reshape(own.shape), np.full(len(own), end.n_iter))
+        tol = np.float64(max(ANCHOR_TOL * is_rough, task.tol / lanes))
+        joint = task._replace(
+            objective=objective, source=self._training, coarse=None, fine=None, tol=tol
         )
-    return Fits(*map(np.concatenate, zip(*parts, strict=True)))
+        plan = policy.in_lanes(self._plan, lanes, is_rough)
+        return plan, minimise(plan, joint, Progress.at(self._flat(points)), NO_LIMIT)
+
+    def _untied(self, chosen: np.ndarray, points: np.ndarray) -> np.ndarray:
+        for own, penalty in zip(points, chosen, strict=True):
+            for k, ties in enumerate(self._ties):
+                objective = self._task.objective._replace(
+                    l1=self._l1[penalty, k], l2=self._l2[penalty, k]
+                )
+                own[k] = ties.shortest(objective, own[k])
+        return points
+
+    def _likelihood(self, n_penalties: int) -> SideBySide:
+        return SideBySide(np.arange(n_penalties * self._sets) % self._sets)
+
+    def _by_fit(self, point: np.ndarray) -> np.ndarray:
+        return point.reshape(self._l2.shape[2], -1, self._sets).transpose(1, 2, 0)
+
+    @staticmethod
+    def _flat(points: np.ndarray) -> np.ndarray:
+        return points.transpose(2, 0, 1).ravel()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxlogreg._engine.sources.placement import with_room
 from jaxlogreg._fitting.fit import warn_of
 from jaxlogreg._fitting.options import Options
 from jaxlogreg._input import tables
@@ -11,7 +12,6 @@ from jaxlogreg._model.path import Path
 from jaxlogreg._paths import grids
 from jaxlogreg._paths.study import Study
 from jaxlogreg._precision import float64, is_traced, usual_promotion
-from jaxlogreg._sources.placement import with_room
 from jaxlogreg._status import SeparationError
 
 MOST_DECADES = 4  # Added to an automatic grid,

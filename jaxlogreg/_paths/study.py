@@ -1,32 +1,33 @@
 """A table and its folds, with the fits made of them so far."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxlogreg._arrays import to_host
-from jaxlogreg._fitting import absent, intake, ordinary
+from jaxlogreg._engine import absent, policy
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Solution
+from jaxlogreg._engine.solver.loop import Progress
+from jaxlogreg._engine.standardize import deviations, median_basis
+from jaxlogreg._engine.ties import Ties
+from jaxlogreg._fitting import intake, ordinary
 from jaxlogreg._fitting.fit import finished_model, fit_quietly, model_of
 from jaxlogreg._fitting.options import Options
-from jaxlogreg._fitting.plan import Plan
-from jaxlogreg._fitting.problem import Outcome, Problem, Solution
-from jaxlogreg._fitting.standardize import deviations, median_basis
 from jaxlogreg._input import tables
 from jaxlogreg._model.model import Model
 from jaxlogreg._model.path import Path
 from jaxlogreg._model.standardized import marked
-from jaxlogreg._objective.derivatives import Gradient
-from jaxlogreg._objective.rows import Rows
-from jaxlogreg._paths import folds, lanes
+from jaxlogreg._paths import folds
 from jaxlogreg._paths.grids import Grid
-from jaxlogreg._solvers.loop import Progress
+from jaxlogreg._paths.lanes import Lanes
 from jaxlogreg._status import Status
 
-SIDE_BY_SIDE = (
-    "Newton steps by conjugate gradients, beside other penalties that share its reads of X"
-)
-LEAST_FITS = 8  # Fewer are as quick one at a time.
+Start = tuple[np.ndarray, np.ndarray] | None
 
 
 class Study:
@@ -51,7 +52,7 @@ class Study:
             )
         self._grid: Grid | None = None
         self._models: list[Model] = []
-        self._last_in_fold: list[Model | None] = [None] * len(self._folds)
+        self._last_in_fold: list[Start] = [None] * len(self._folds)
         self._losses = np.zeros((len(self._folds), 0))
 
     def scale(self, name: str) -> float:
@@ -80,7 +81,9 @@ class Study:
     def along(self, grid: Grid) -> Path:
         """Fit at more penalties, and return the whole path so far."""
         self._grid = grid if self._grid is None else self._grid.followed_by(grid)
-        models, losses = self._side_by_side(grid) or self._one_by_one(grid)
+        problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
+        with ordinary.solving():
+            models, losses = self._side_by_side(problems) or self._one_by_one(problems)
         self._models += models
         standardize = bool(self._options.standardize)
         l1, l2 = (marked(values) if standardize else values for values in self._grid[:2])
@@ -105,103 +108,123 @@ class Study:
         with ordinary.solving():
             return deviations(data.source, problem)
 
-    def _problem(self, l1: Any, l2: Any, init: Model | None = None) -> Problem:
-        data, options = self._data, self._options._replace(l1=l1, l2=l2, init=init)
+    def _problem(self, l1: Any, l2: Any) -> Problem:
+        data, options = self._data, self._options._replace(l1=l1, l2=l2)
         problem = options.problem(data.columns, data.likelihood, data.narrow)
         return problem.in_units(self._units)
 
-    def _side_by_side(self, grid: Grid) -> tuple[list[Model], np.ndarray] | None:
+    def _last_start(self) -> Start:
+        return (self._models[-1].intercept, self._models[-1].coef) if self._models else None
+
+    def _side_by_side(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray] | None:
         """Return the models and the folds' held-out losses, if all can share their passes."""
-        data, weight = self._data, self._rows.weight
-        count = len(grid.l1) * (1 + len(self._folds))
-        if len(data.classes) > 2 or data.source.traits.traceable or count < LEAST_FITS:
-            return None
-        problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
-        first = self._problem(grid.l1[0], grid.l2[0], self._models[-1] if self._models else None)
+        data, weight, first = self._data, self._rows.weight, problems[0]
         plan = self._options.plan(first, data.source)
-        if data.columns.has_shrunk_levels and first.l1 is not None:
+        n_lanes = policy.lanes(plan, len(problems) * (1 + len(self._folds)))
+        if n_lanes == 1 or len({_kind(problem) for problem in problems}) > 1:
             return None
-        alike = all((each.l1 is None) == (first.l1 is None) for each in problems)
-        is_tall = plan.forms_hessian and plan.samples is not None
-        if not alike or is_tall or plan.coordinates == "span":
-            return None
-        if any(len(each.unpenalised) for each in problems):
-            return None
-        outcome, _ = ordinary.outcome(plan, first, data)
+        outcome, _ = ordinary.outcome(plan, first._replace(init=self._last_start()), data)
         objective = outcome.task.objective
         if objective.basis.is_mixed:
             return None
 
-        train, test = np.transpose(
-            [(weight, weight), *(fold[:2] for fold in self._folds)], (1, 2, 0)
-        )
-        shares = train.sum(axis=0)[:, None] / weight.sum()
+        train = np.array([weight, *(fold.train for fold in self._folds)])
+        test = np.reshape([fold.test for fold in self._folds], (-1, len(weight)))
+        shares = train.sum(axis=1)[:, None] / weight.sum()
         l2 = np.array([shares * each.l2 for each in problems])
         l1 = None if first.l1 is None else np.array([shares * each.l1 for each in problems])
-        times = (part / np.where(weight > 0, weight, 1)[:, None] for part in (train, test))
-        with ordinary.solving():
-            task = outcome.task._replace(coarse=None, fine=None)
-            fits = lanes.fitted(task, outcome.progress.point, l1, l2, *times)
-        if fits is None:
+        has_ties = l1 is not None and data.columns.has_shrunk_levels
+        lanes = Lanes(plan, outcome.task, l1, l2, train, test, has_ties)
+        if (fits := lanes.fitted(outcome.progress.point, n_lanes)) is None:
             return None
-
-        schema = self._options.schema(
-            data.columns, data.classes, data.source.place, SIDE_BY_SIDE, data.n_dropped
-        )
         models = []
-        for problem, (points, losses, _, n_iter) in zip(
-            problems, zip(*fits, strict=True), strict=True
-        ):
-            value = losses[0] + objective._replace(l1=problem.l1, l2=problem.l2).penalty(points[0])
-            intercept, coef = objective.to_raw(points[0])
-            ending = Status.CONVERGED, losses[0], int(n_iter), np.array([value])
+        for problem, fit in zip(problems, fits, strict=True):
+            value = fit.loss + objective._replace(l1=problem.l1, l2=problem.l2).penalty(fit.point)
+            intercept, coef = objective.to_raw(fit.point)
+            ending = Status.CONVERGED, fit.loss, fit.n_iter, np.array([value])
             solution = Solution(intercept, coef, objective.basis.free, *ending)
+            schema = self._options.schema(
+                data.columns, data.classes, data.source.place, fit.plan, data.n_dropped
+            )
             models.append(model_of(solution, problem, schema))
-        return models, (fits.held_out / test.sum(axis=0)).T[1:]
+        return models, (np.array([fit.held_out for fit in fits]) / test.sum(axis=1)).T
 
-    def _one_by_one(self, grid: Grid) -> tuple[list[Model], np.ndarray]:
-        init = self._models[-1] if self._models else None
-        models = [model for model, *_ in self._fits(self._data, grid, 1, init)]
-        losses = []
+    def _one_by_one(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray]:
+        data, losses = self._data, np.zeros((len(self._folds), len(problems)))
+        fits = self._fits(data, problems, self._last_start())
+        models = [finished_model(*fit, data, self._options) for fit in fits]
+        source: Any = data.source
         for number, (train, test, has_weight, _) in enumerate(self._folds):
-            source: Any = self._data.source
-            data = self._data._replace(source=source.replace(weight=train), has_weight=has_weight)
+            own = data._replace(source=source.replace(weight=train), has_weight=has_weight)
             share, held_out = train.sum() / self._rows.weight.sum(), source.replace(weight=test)
-            own = []
+            fits = self._fits(
+                own, [each.scaled(share) for each in problems], self._last_in_fold[number]
+            )
             try:
-                for model, end, is_present in self._fits(
-                    data, grid, share, self._last_in_fold[number]
-                ):
-                    rows = absent.renumbered(held_out, is_present)
-                    with ordinary.solving():
-                        loss = end.task.objective.ask(rows, Gradient, end.progress.point).value
-                    own.append(loss / test.sum())
-                    self._last_in_fold[number] = model
+                for k, (_, problem, end) in enumerate(fits):
+                    rows, objective = (
+                        absent.renumbered(held_out, problem.is_present),
+                        end.task.objective,
+                    )
+                    losses[number, k] = (
+                        objective.ask(rows, Gradient, end.progress.point).value / test.sum()
+                    )
             except ValueError as error:
                 error.add_note(f"This happened in the training rows of fold {number}.")
                 raise
-            losses.append(own)
-        return models, np.array(losses)
+            self._last_in_fold[number] = _estimates(problem, end)
+        return models, losses
 
     def _fits(
-        self, whole: intake.Data, grid: Grid, share: float, init: Model | None
-    ) -> Iterator[tuple[Model, Outcome, np.ndarray | None]]:
-        """Yield a fit at each penalty, each going on from the one before."""
-        last: Outcome | None = None
-        last_kind: tuple[Plan, bool, bytes] | None = None
-        for l1, l2 in zip(grid.l1, grid.l2, strict=True):
-            problem = absent.left_out(self._problem(share * l1, share * l2, init), whole.has_weight)
-            data = whole._replace(source=absent.renumbered(whole.source, problem.is_present))
-            plan = self._options.plan(problem._replace(init=None), data.source)
-            kind = plan, problem.l1 is None, problem.unpenalised.tobytes()
-            # The survey still holds if the same columns have the same kinds of penalty.
-            if last is None or kind != last_kind or last.fallback:
+        self, whole: intake.Data, problems: list[Problem], init: Start
+    ) -> Iterator[tuple[Plan, Problem, Outcome]]:
+        """Yield a fit at each penalty, each going on from those before."""
+        for _, alike in itertools.groupby(problems, _kind):
+            run = [absent.left_out(each._replace(init=init), whole.has_weight) for each in alike]
+            data = whole._replace(source=absent.renumbered(whole.source, run[0].is_present))
+            plan, ties = self._options.plan(run[0], data.source), Ties(data.source)
+            ends: list[Outcome] = []
+            for k, problem in enumerate(run):
                 last = None
-            else:
-                last = last._replace(progress=Progress.at(last.progress.point))
-            last, last_kind = ordinary.outcome(plan, problem, data, last)[0], kind
-            yield (
-                (init := finished_model(plan, problem, last, data, self._options)),
-                last,
-                problem.is_present,
+                if ends and ends[-1].is_fallback:  # Its coordinates served only that penalty.
+                    problem = problem._replace(
+                        init=ends[-1].task.objective.to_raw(ends[-1].progress.point)
+                    )
+                    ends = []
+                elif ends:
+                    last = _continued(plan, ends, run[max(k - 2, 0) : k + 1])
+                ends = [*ends[-1:], ordinary.outcome(plan, problem, data, last, ties)[0]]
+                yield plan, problem, ends[-1]
+            init = _estimates(problem, ends[-1])
+
+
+def _kind(problem: Problem) -> tuple[bool, bool, bytes]:
+    """Return what must be alike in two problems for them to share a plan and a survey."""
+    return (
+        problem.l1 is None,
+        bool((problem.l2[1:] == problem.l2[-1]).all()),
+        problem.unpenalised.tobytes(),
+    )
+
+
+def _estimates(problem: Problem, end: Outcome) -> Start:
+    return absent.put_back(*end.task.objective.to_raw(end.progress.point), problem.is_present)
+
+
+def _continued(plan: Plan, ends: list[Outcome], problems: list[Problem]) -> Outcome:
+    """Return the last outcome as a start for the last problem, with its curvature."""
+    last = ends[-1]
+    point, memory = last.progress.point, last.progress.memory
+    strengths = [each.l2.sum() + (0 if each.l1 is None else each.l1.sum()) for each in problems]
+    if (
+        len(ends) == 2 and last.span is None
+    ):  # A path is nearly straight in the penalty's logarithm.
+        before, ahead = np.diff(np.log(strengths))
+        if 0 < ahead / before < 2 and abs(ahead) < 1:
+            further = point + ahead / before * (point - ends[0].progress.point)
+            point = (
+                further if problems[-1].l1 is None else np.where(further * point > 0, further, 0)
             )
+    is_reusable = memory is not None and not plan.needs_hessian and plan.samples is None
+    progress = Progress.at(point)._replace(memory=memory.for_another_fit() if is_reusable else None)
+    return last._replace(progress=progress)

@@ -1,0 +1,54 @@
+"""Classes that have no weight. Their optimum is a probability of 0, at an intercept of -inf.
+
+So a fit leaves them out, and they are put back into its estimates.
+"""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxlogreg._arrays import Array, namespace
+from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.problem import Problem
+from jaxlogreg._engine.sources.source import Source
+
+
+def left_out(problem: Problem, has_weight: np.ndarray) -> Problem:
+    """Return the problem of the classes that remain. Two still have the softmax's penalty."""
+    is_finite = not problem.fit_intercept and problem.penalised[1:].all()
+    if has_weight.all() or is_finite or not isinstance(problem.likelihood, Multinomial):
+        return problem
+    present = np.flatnonzero(has_weight)
+    init = problem.init and (problem.init[0][present], problem.init[1][:, present])
+    likelihood = Multinomial(len(present))
+    return problem._replace(likelihood=likelihood, init=init, is_present=has_weight)
+
+
+def renumbered(source: Source, is_present: np.ndarray | None) -> Source:
+    """Return the rows with labels and offsets for the classes that remain."""
+    if is_present is None:
+        return source
+    change = functools.partial(_renumbered, is_present)
+    return source.mapped(jax.jit(change) if source.traits.traceable else change)
+
+
+def _renumbered(is_present: np.ndarray, rows: Rows) -> Rows:
+    xp, present = namespace(rows.y), np.flatnonzero(is_present)
+    if rows.y.ndim == 2:
+        y = rows.y[:, present]
+    else:
+        position = np.maximum(np.cumsum(is_present) - 1.0, 0)
+        y = xp.asarray(position)[rows.y.astype(np.int32)]
+    offset = rows.offset[:, present] if rows.offset.ndim == 2 else rows.offset
+    return rows._replace(y=y, offset=offset)
+
+
+def put_back(intercept: Array, coef: Array, is_present: Array) -> tuple[Array, Array]:
+    """Return the estimates with an entry for every class."""
+    if is_present is None:
+        return intercept, coef
+    xp = namespace(intercept, coef, is_present)
+    position = xp.cumsum(is_present) - 1
+    return xp.where(is_present, intercept[position], -np.inf), coef[:, position] * is_present + 0.0

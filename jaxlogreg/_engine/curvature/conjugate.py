@@ -1,0 +1,82 @@
+"""Preconditioned conjugate gradients, which need only the Hessian's products with vectors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, namespace, select, while_loop
+from jaxlogreg._engine.curvature.curvature import Curvature
+
+MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.
+
+
+class Solved(NamedTuple):
+    """An approximate solution of H x = right.
+
+    Attributes:
+        residual: right - H x, on the coordinates that are held too.
+        energy: residual' M^-1 residual, for the preconditioner M.
+        done: Whether it is as close as was asked, or has met a direction of negative curvature.
+    """
+
+    x: Array
+    residual: Array
+    energy: Array
+    direction: Array
+    products: Array
+    done: Array
+
+
+class ConjugateGradients(NamedTuple):
+    """The Hessian on the `active` coordinates, known by its products. The others stay 0.
+
+    Attributes:
+        active: None if all are.
+    """
+
+    times: Callable[[Array], Array]
+    preconditioner: Curvature
+    active: Array
+
+    def precondition(self, residual: Array) -> Array:
+        if self.active is None:
+            return self.preconditioner.solve(residual)
+        return self.active * self.preconditioner.solve(self.active * residual)
+
+    def approach(self, right: Array, goal: Array, most: Array, direction: Array = None) -> Solved:
+        """Return the first x whose residual has at most the energy `goal`, or that after `most`.
+
+        `direction` is `right` preconditioned, if that is at hand.
+        """
+        xp = namespace(right)
+
+        def step(last: Solved) -> Solved:
+            product = self.times(last.direction)
+            curvature = xp.vdot(last.direction, product)
+            # Without curvature the model has no minimum; the first direction at least descends.
+            is_first = (last.products == 0).astype(right.dtype)
+            length = select(curvature > 0, last.energy / curvature, is_first)
+            product *= -length
+            product += last.residual
+            preconditioned = self.precondition(product)
+            energy = xp.vdot(product, preconditioned)
+            preconditioned += energy / last.energy * last.direction
+            done = ~(curvature > 0) | ~(energy > goal)
+            x = last.x + length * last.direction
+            return Solved(x, product, energy, preconditioned, last.products + 1, done)
+
+        direction = self.precondition(right) if direction is None else direction
+        energy = xp.vdot(right, direction)
+        first = Solved(xp.zeros_like(right), right, energy, direction, np.int32(0), ~(energy > 0))
+        return while_loop(lambda last: ~last.done & (last.products < most), step, first)
+
+    def solve(self, vector: Array) -> Array:
+        """Return H^-1 vector to three quarters of the digits, or NaN if that cannot be had."""
+        xp = namespace(vector)
+        size = abs(vector).max() + np.finfo(vector.dtype).tiny  # Keeps the squares within range.
+        right = vector / size
+        direction = self.precondition(right)
+        goal = float(np.finfo(right.dtype).eps) ** 1.5 * xp.vdot(right, direction)
+        solved = self.approach(right, goal, MOST_PRODUCTS, direction)
+        return solved.x * xp.where(solved.energy <= abs(goal), size, np.nan)

@@ -1,0 +1,128 @@
+"""Buy a rung of curvature: a likeness of the Hessian at a point, from some of the rows."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, has_tracer, namespace, plus_diagonal, row_sums
+from jaxlogreg._engine.curvature import rungs
+from jaxlogreg._engine.curvature.cholesky import factorize
+from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.objective.derivatives import HessianDiagonal, SharedHessian, WholeHessian
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.policy import Offer
+
+UNSEEN = 1e-10  # Of the intercept's curvature: what a column gets if the rows show none of its own.
+FLATTEST = 1e-6  # Of the diagonal: the least curvature assumed where nothing shows more.
+ROUNDINGS = 10  # The damping of a whole Hessian whose products were summed in float32.
+
+
+class Rung(NamedTuple):
+    """A likeness of the Hessian.
+
+    Attributes:
+        point: Where it was bought.
+        flattest: A cautious guess at the least share of its `diagonal` in any direction.
+        is_regular: Whether it is a whole Hessian, and safely non-singular.
+    """
+
+    curvature: Curvature
+    point: Array
+    diagonal: Array
+    flattest: Array
+    is_regular: Array
+
+    def level(self, slope: Array) -> Array:
+        is_levelled = isinstance(self.curvature, rungs.Levelled)
+        return self.curvature.level(slope) if is_levelled else slope  # type: ignore[attr-defined]
+
+
+def buy(
+    offer: Offer, objective: Objective, rows: Any, point: Array, face: Array, size: Array
+) -> Rung:
+    """Return the rung, in the precision of `point`.
+
+    Args:
+        rows: A source, or what its `curved` returned at the point.
+        face: Which entries of the point are free to move now.
+        size: As for `factorize`.
+    """
+    xp, p, drawn = namespace(point), len(objective.basis.scale), rows.drawn(offer.rows)
+    ridge, is_regular = objective.spread(objective.ridge).reshape(p, -1), np.False_
+    tiny = np.finfo(point.dtype).tiny ** 0.5
+    if offer.rung == "whole":
+        hessian = objective.ask(drawn, WholeHessian, point).astype(point.dtype, copy=False)
+        own = abs(hessian.diagonal()).reshape(p, -1)
+    else:
+        sums = objective.ask(drawn, HessianDiagonal, point)
+        intercept_row, own = (part.reshape(p, -1).astype(point.dtype, copy=False) for part in sums)
+    # A column that the rows drawn have missed is taken to be as common as could escape them.
+    missed = ((own == 0) & face.reshape(p, -1)) * (own[0] * offer.missed) if offer.missed else 0
+    diagonal = own + (UNSEEN * own[0] + tiny) + ridge + missed
+    shares = _shares(objective, diagonal)
+
+    curvature: Curvature
+    if offer.rung == "diagonal":
+        curvature = rungs.Diagonal.of(intercept_row * objective.basis.free[0], diagonal)
+        flattest = point.dtype.type(FLATTEST)
+    elif offer.rung == "whole":
+        hessian = plus_diagonal(hessian, (ridge + missed).ravel())
+        hessian = hessian if shares is None else rungs.with_gauge(hessian, shares)
+        if xp is not np or not face.all():
+            apart = xp.diag(xp.where(objective.free, diagonal.ravel(), diagonal.max()))
+            hessian = xp.where(face & face[:, None], hessian, apart)
+        curvature = factor = factorize(hessian, size + tiny, ROUNDINGS)
+        is_regular = factor.is_regular() & ~xp.any(missed > ridge)
+        flattest = factor.least_eigenvalue() ** 2 / 100
+    else:
+        curvature, inverse = _correlated(offer, objective, rows, drawn, point, face, diagonal)
+        # Squared, since the damping hides how much flatter a nearly flat direction may be.
+        flattest = inverse.diagonal(axis1=-2, axis2=-1).max(initial=1) ** -2 / 100
+    if shares is not None:
+        curvature = rungs.Levelled(curvature, shares)
+    return Rung(curvature, point, diagonal.ravel(), flattest, is_regular)
+
+
+def _correlated(
+    offer: Offer,
+    objective: Objective,
+    rows: Any,
+    drawn: Any,
+    point: Array,
+    face: Array,
+    diagonal: Array,
+) -> tuple[Curvature, Array]:
+    """Return a rung of Gram matrices, and their inverses."""
+    free, face = objective.basis.free, face.reshape(diagonal.shape)
+    ridge = objective.spread(objective.ridge).reshape(diagonal.shape)
+    gram_of = functools.partial(objective.ask, kind=SharedHessian, point=point)
+    if offer.rung == "each":
+
+        def of_logit(k: int, columns: np.ndarray) -> np.ndarray:
+            gram = gram_of(rows.of_logit(k, offer.rows))
+            gram = gram if len(columns) == len(gram) else gram[columns].take(columns, 1)
+            seen = gram.diagonal() + ridge[columns, k]
+            diagonal[columns, k] = np.where(gram.diagonal() > 0, seen, diagonal[columns, k])
+            return rungs.correlation(plus_diagonal(gram, diagonal[columns, k] - gram.diagonal()))
+
+        each = rungs.Separate.of(diagonal, face, of_logit)
+        return each, each.inverses
+    gram = gram_of(drawn).astype(point.dtype, copy=False) * (free & free[:, None])
+    shared = rungs.correlation(plus_diagonal(gram, ridge.mean(axis=1)))
+    if objective.l1 is None or has_tracer(shared):
+        inverse = rungs.inverted(shared)
+        return rungs.Shared(diagonal**-0.5, inverse), inverse
+    on_faces = rungs.Separate.of(diagonal, face, lambda _, face: shared[face].take(face, 1))
+    return on_faces, on_faces.inverses
+
+
+def _shares(objective: Objective, diagonal: Array) -> Array:
+    """Return the `shares` of `Levelled`, or None if a shift of all the logits matters."""
+    if not objective.likelihood.ignores_shift:
+        return None
+    # Under L2 the optimum's coefficients sum to 0. With no penalty any sum will do, and
+    # weighting by curvature keeps rounding error from falling on a light class.
+    weights = namespace(diagonal).where((objective.l2 > 0)[:, None], 1, diagonal)
+    shares = weights / row_sums(weights)
+    return shares if objective.l1 is None else shares * (objective.l1 == 0)[:, None]

@@ -1,0 +1,179 @@
+"""The rungs of curvature below the whole Hessian. They change the speed, never the answer.
+
+Arrays have one row for each column of the design, the intercept's first, and one column a logit.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._arrays import (
+    Array,
+    assigned,
+    cholesky,
+    cholesky_inverse,
+    has_tracer,
+    matmul,
+    namespace,
+    plus_diagonal,
+    row_sums,
+)
+from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.sources.threads import in_threads, shares
+
+LEAST_SPREAD = 1e-6  # Of a column's sum of squares: what centring leaves of it in float32.
+LEAST_SHARED = 2**20  # Entries of the classes' matrices below which one thread serves them all.
+
+
+class Diagonal(NamedTuple):
+    """A Hessian that is diagonal once the columns are centred.
+
+    The centring takes place in `solve`, so that a sparse matrix need never undergo it.
+
+    Attributes:
+        mean: The columns' means, weighted by curvature; 0 in the intercept's row.
+        inverse: The reciprocals of the centred columns' curvatures.
+    """
+
+    mean: Array
+    inverse: Array
+
+    @classmethod
+    def of(cls, intercept_row: Array, diagonal: Array) -> "Diagonal":
+        mean = assigned(intercept_row / diagonal[0], 0, 0)
+        centred = diagonal - mean * intercept_row
+        return cls(mean, 1 / namespace(centred).maximum(centred, LEAST_SPREAD * diagonal))
+
+    def solve(self, vector: Array) -> Array:
+        vector = vector.reshape(self.mean.shape)
+        scaled = self.mean * -vector[0]
+        scaled += vector
+        scaled *= self.inverse
+        if has_tracer(scaled):
+            return scaled.at[0].add(-(self.mean * scaled).sum(axis=0)).ravel()
+        scaled[0] -= np.einsum("jk,jk->k", self.mean, scaled)
+        return scaled.ravel()
+
+
+class Shared(NamedTuple):
+    """A Hessian with its true diagonal, whose logits share one correlation matrix of the columns.
+
+    On real pixels and embeddings it takes fewer steps than a product of two eigenbases, and needs
+    only a Cholesky factor.
+
+    Attributes:
+        scale: The reciprocal of the diagonal's square root.
+        inverse: That of the correlation matrix.
+    """
+
+    scale: Array
+    inverse: Array
+
+    def solve(self, vector: Array) -> Array:
+        scaled = vector.reshape(self.scale.shape) * self.scale
+        return (matmul(self.inverse, scaled) * self.scale).ravel()
+
+
+class Separate(NamedTuple):
+    """A Hessian with a correlation matrix for each logit, of the columns on that logit's face.
+
+    Attributes:
+        scale: As in `Shared`, flat.
+        entries: Each logit's places in a point, padded with one past its end; shape (K, f).
+        inverses: Those of the correlation matrices, padded with 0; shape (K, f, f).
+    """
+
+    scale: np.ndarray
+    entries: np.ndarray
+    inverses: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        diagonal: np.ndarray,
+        face: np.ndarray,
+        correlations: Callable[[int, np.ndarray], np.ndarray],
+    ) -> "Separate":
+        """Return the rung, given a function of a logit and the columns on its face."""
+        (p, K), most = face.shape, face.sum(axis=0).max()
+        entries, inverses = np.full((K, most), p * K), np.zeros((K, most, most), diagonal.dtype)
+
+        def fill(logits: range) -> None:
+            for k in logits:
+                if size := len(columns := np.flatnonzero(face[:, k])):
+                    entries[k, :size] = columns * K + k
+                    inverses[k, :size, :size] = inverted(correlations(k, columns))
+
+        in_threads(fill, _by_thread(inverses))
+        return cls(diagonal.ravel() ** -0.5, entries, inverses)
+
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        scaled = np.append(vector * self.scale, vector.dtype.type(0))
+        on_faces = scaled[self.entries, None]
+
+        def apply(logits: range) -> None:
+            own = slice(logits.start, logits.stop)
+            scaled[self.entries[own], None] = self.inverses[own] @ on_faces[own]
+
+        in_threads(apply, _by_thread(self.inverses))
+        return scaled[:-1] * self.scale
+
+
+def _by_thread(inverses: np.ndarray) -> list[range]:
+    logits = range(len(inverses))
+    return shares(logits) if inverses.size >= LEAST_SHARED else [logits]
+
+
+def correlation(gram: Array) -> Array:
+    """Return a Gram matrix scaled to a unit diagonal."""
+    scale = (gram.diagonal() + np.finfo(gram.dtype).tiny ** 0.5) ** -0.5
+    scaled = gram * scale
+    scaled *= scale[:, None]
+    return scaled
+
+
+def inverted(correlation: Array) -> Array:
+    """Return the inverse of a correlation matrix, which may be singular."""
+    # Rounding can take a few eps off an eigenvalue for each column that it involves.
+    on_diagonal = 1 + (100 + len(correlation) / 4) * float(np.finfo(correlation.dtype).eps)
+    damped = plus_diagonal(correlation, on_diagonal - correlation.diagonal())
+    return cholesky_inverse(cholesky(damped))
+
+
+class Levelled(NamedTuple):
+    """A curvature whose steps add nothing in common to a column's K coefficients.
+
+    That would change no probability, so the data give it no curvature.
+
+    Attributes:
+        shares: What counts as common is the mean with these weights; a row of 0 is left alone.
+    """
+
+    inner: Curvature
+    shares: Array
+
+    def level(self, slope: Array) -> Array:
+        """Return a slope without what rounding has left of its sum over the logits."""
+        slope = slope.reshape(self.shares.shape)
+        return (slope - self.shares * row_sums(slope)).ravel()
+
+    def solve(self, vector: Array) -> Array:
+        """Return the step for a vector that is `level`."""
+        step = self.inner.solve(vector).reshape(self.shares.shape)
+        step -= row_sums(self.shares * step)
+        return step.ravel()
+
+
+def with_gauge(hessian: Array, shares: Array) -> Array:
+    """Return a Hessian with curvature in what the logits have in common, as `shares` weigh it."""
+    xp, (p, K) = namespace(hessian, shares), shares.shape
+    strength = row_sums(hessian.diagonal().reshape(p, K))
+    blocks = (strength * shares)[:, :, None] * shares[:, None]
+    if xp is np:
+        gauged = hessian.reshape(p, K, p, K).copy()
+        gauged[range(p), :, range(p)] += blocks
+        return gauged.reshape(hessian.shape)
+    return hessian + (np.eye(p, dtype=bool)[:, None, :, None] * blocks[:, :, None]).reshape(
+        p * K, -1
+    )

@@ -1,0 +1,203 @@
+"""Join the loop to some rows: one run of it in each of a plan's precisions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, row_sums, select
+from jaxlogreg._engine.curvature import ladder, rungs
+from jaxlogreg._engine.curvature.ladder import Rung
+from jaxlogreg._engine.objective.derivatives import (
+    EachHessian,
+    Evaluation,
+    Gradient,
+    Movement,
+    Product,
+)
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.policy import Offer, Plan, Precision
+from jaxlogreg._engine.problem import Task
+from jaxlogreg._engine.solver import display
+from jaxlogreg._engine.solver.exact import Exact
+from jaxlogreg._engine.solver.inexact import Expansion, Hessians, Inexact, Memory
+from jaxlogreg._engine.solver.loop import HISTORY, Evaluate, Progress, iterate
+from jaxlogreg._engine.solver.newton import Newton, Steps
+from jaxlogreg._engine.solver.state import RUNNING, is_retryable
+from jaxlogreg._status import Status
+
+SLICE = 25  # A compiled loop ignores Ctrl-C, so on a device it comes back after this many steps.
+
+
+def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+    """Return the progress once some run has ended the fit, or step `limit` is reached."""
+    if has_tracer(progress.point, progress.status, limit):
+        (precision,) = plan.precisions
+        last = namespace(progress.n_iter, limit).minimum(limit, progress.n_iter + plan.steps)
+        return _run(plan, precision, task, progress, last)
+    # Columns that had to be mixed make every pass as dear as a Hessian, and too hard for float32.
+    precisions = plan.precisions if task.objective.basis.mix is None else ("exact",)
+    for precision in precisions:
+        has_room = progress.n_iter < limit or progress.value == np.inf
+        if not (is_retryable(progress.status) or (progress.status == RUNNING and has_room)):
+            break
+        begun = progress._replace(status=np.int32(RUNNING))
+        run = _in_slices if task.source.traits.traceable else _run
+        progress = run(plan, precision, task, begun, min(limit, progress.n_iter + plan.steps))
+        if precision == "search" and len(precisions) > 1:  # Only float64 may say how a fit ended.
+            progress = progress._replace(status=np.int32(RUNNING))
+    return progress
+
+
+def _in_slices(
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: int
+) -> Progress:
+    while True:
+        steps = min(int(limit - progress.n_iter), SLICE)
+        first = Progress.at(progress.point)._replace(history=np.full(HISTORY, np.nan))
+        part = _compiled_run(plan._replace(coordinates="kept"), precision, task, first, steps)
+        progress = progress.followed_by(part)._replace(
+            offer=None if precision == "exact" else plan.offer
+        )
+        display.show(progress.n_iter, progress.value)
+        if part.status != RUNNING or part.n_iter < SLICE or progress.n_iter >= limit:
+            return progress
+
+
+def _run(
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Array
+) -> Progress:
+    given, last, progress = progress, progress.memory, progress._replace(memory=None, offer=None)
+    if has_tracer(progress.point) and precision != "exact":
+        # A traced basis has a mix even when that is the identity.
+        task = task._replace(
+            objective=task.objective._replace(basis=task.objective.basis.unmixed())
+        )
+    if precision == "exact":
+        steps, evaluate = _exact(plan, task)
+    else:
+        if precision == "search":
+            point, value, step = cast((progress.point, progress.value, progress.step), np.float32)
+            progress = progress._replace(point=point, value=value, step=step)
+        steps, evaluate = _inexact(plan, precision, task, progress.point, last)
+    solver = Newton(steps, steps.l1_weights)
+    state, history = iterate(solver, evaluate, progress.begin(solver.init), progress.history, limit)
+    end = progress.after(state, history)
+    if precision == "search":
+        point, value, step = cast((end.point, end.value, end.step), np.float64)
+        # Where float32 could not even begin, the point keeps all its digits.
+        end = end._replace(
+            point=select(state.value < np.inf, point, given.point), value=value, step=step
+        )
+    if plan.by_own_curvature and end.status != Status.CONVERGED:
+        # It may have run far, and the next attempt does better from where this began.
+        return given._replace(status=np.int32(Status.SINGULAR))
+    if precision != "exact" or plan.by_own_curvature:
+        end = end._replace(point=task.objective.levelled(end.point))
+    if precision == "exact" or has_tracer(end.point) or state.memory.rung is None:
+        return end
+    return end._replace(memory=state.memory, offer=state.memory.ledger.offer)
+
+
+_compiled_run = compiled("plan", "precision")(_run)
+
+
+def _exact(plan: Plan, task: Task) -> tuple[Any, Evaluate]:
+    objective = task.objective._replace(gauge=None) if plan.by_own_curvature else task.objective
+    evaluate = functools.partial(
+        objective.with_hessian, task.source, penalty_hessian=objective.penalty_hessian()
+    )
+    steps = Exact(task.tol, task.floor, by_own_curvature=plan.by_own_curvature)
+    if objective.l1 is not None:
+        steps = steps._replace(
+            l1_weights=objective.l1_weights, unpenalised=objective.spread(objective.unpenalised)
+        )
+
+    def with_own_gauge(point: Array) -> Evaluation:
+        """Each class counts by its own curvature in this gauge, and so drowns none."""
+        at = evaluate(point)
+        own = objective.shaped(at.hessian.diagonal())
+        return at._replace(hessian=rungs.with_gauge(at.hessian, own / row_sums(own)))
+
+    has_own_gauge = plan.by_own_curvature and objective.likelihood.ignores_shift
+    return steps, with_own_gauge if has_own_gauge else evaluate
+
+
+def _inexact(
+    plan: Plan, precision: Precision, task: Task, point: Array, last: Memory | None
+) -> tuple[Steps, Evaluate]:
+    objective = task.objective._replace(gauge=None)  # The rung keeps the steps level.
+    source, floor, tol = task.source, task.floor, task.tol
+    rounded = task._replace(objective=objective)
+    if precision != "full":
+        basis = objective.basis
+        source32, fine = (rows and rows.in_float32(basis) for rows in (task.source, task.fine))
+        rounded = task._replace(objective=_in_float32(objective), source=source32, fine=fine)
+    if precision == "search":
+        objective, source = rounded.objective, rounded.source
+        floor, tol = (namespace(v).float32(v) for v in (floor, tol))
+    may_expand = plan.keeps_hessians and precision != "mixed"
+
+    def evaluate(point: Array) -> Expansion:
+        query = Gradient(objective.basis, objective.likelihood, point)
+        total, curved = source.expand(query) if may_expand else (source.sum(query), None)
+        value, gradient, *_ = objective.complete(point, total)
+        return Expansion(value.astype(point.dtype), gradient, curved)
+
+    hessians = hessians_of(
+        plan, rounded, np.dtype(point.dtype if precision == "full" else np.float32)
+    )
+    steps = Inexact(
+        plan=plan,
+        objective=objective,
+        hessians=hessians,
+        tol=tol,
+        floor=floor,
+        l1_weights=None if objective.l1 is None else objective.l1_weights,
+        free=objective.free,
+        may_be_flat=objective.unpenalised[..., 1:].any(),
+        is_search=precision == "search",
+        last=last if last is not None and last.rung.point.dtype == hessians.dtype else None,
+    )
+    return steps, evaluate
+
+
+def _in_float32(objective: Objective) -> Objective:
+    """The likelihood is left as it is: the caller's own may close over float64 numbers."""
+    basis, l2, l1 = cast((objective.basis, objective.l2, objective.l1), np.float32)
+    return objective._replace(basis=basis, l2=l2, l1=l1)
+
+
+def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
+    """Return the ways to ask a task's rows about its Hessian."""
+    objective, sample = task.objective, task.rows("fine")
+    ridge, is_traceable = objective.spread(objective.ridge), task.source.traits.traceable
+
+    def curved(point: Array, rows: Any = task.source, keeps: bool = plan.keeps_hessians) -> Any:
+        query = EachHessian(objective.basis, objective.likelihood, point)
+        return rows.curved(query) if keeps else rows
+
+    def times(rows: Any, point: Array, vector: Array) -> Array:
+        product = objective.ask(rows, Product, point, vector).astype(dtype, copy=False)
+        product += ridge * vector
+        return product
+
+    def movement(rows: Any, point: Array, step: Array) -> Array:
+        return objective.ask(rows, Movement, point, step)
+
+    def buy(
+        offer: Offer, all_rows: Callable[[], Any], point: Array, face: Array, size: Array
+    ) -> Rung:
+        if task.fine is None and not is_traceable:
+            rows = all_rows()
+        else:
+            # A compiled pass forms a whole Hessian as quickly without the rows' own.
+            keeps = plan.request.can_keep and not (is_traceable and offer.rung == "whole")
+            rows = curved(point, sample, keeps)
+        # The rounding that `size` stands for is the gradient's, which on the host ends in float64.
+        if not is_traceable:
+            size = size * float(np.finfo(np.float64).eps / np.finfo(dtype).eps)
+        return ladder.buy(offer, objective, rows, point, face, size)
+
+    return Hessians(dtype, curved, times, movement, buy, functools.partial(movement, sample))

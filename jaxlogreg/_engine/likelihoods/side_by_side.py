@@ -1,0 +1,31 @@
+"""Several binary fits of one X, as the logits of one likelihood: one product serves them all."""
+
+from dataclasses import dataclass
+
+from jaxlogreg._arrays import Array, pytree, weighted
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.terms import Terms
+
+
+@pytree
+@dataclass(frozen=True)
+class SideBySide(Binary):
+    """A row's y is its outcome, followed by how often it counts in each of some sets of rows.
+
+    The loss is the sum of the fits' losses, so its minimum is theirs.
+
+    Attributes:
+        sets: For each fit, the number of its set of rows, from 0.
+    """
+
+    sets: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.sets),)
+
+    def terms(self, logits: Array, y: Array, weight: Array) -> Terms:
+        if y.shape[1] == 1:  # There is one set, of all the rows.
+            return Binary().terms(logits, y, weight)
+        weights = weighted(weight, y[:, 1:]).T[self.sets].T
+        return Binary().terms(logits, y[:, :1], weights)

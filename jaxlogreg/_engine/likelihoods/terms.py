@@ -1,0 +1,116 @@
+"""What every likelihood gives: each row's loss, and its first two derivatives in the logits."""
+
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, has_tracer, namespace, weighted
+
+FLOAT32_TAIL = -60  # exp of less would soon give subnormal numbers, which slow a CPU a hundredfold.
+
+
+def odds_of(logits: Array) -> Array:
+    """Return the exponential of logits that are not above 0."""
+    if isinstance(logits, np.ndarray) and logits.dtype == np.float32:
+        floored = np.maximum(logits, FLOAT32_TAIL)
+        return np.exp(floored, out=floored)
+    return namespace(logits).exp(logits)
+
+
+class DiagonalHessians(NamedTuple):
+    """Each row's Hessian in its logits, where they do not interact."""
+
+    diagonal: Array
+
+    @property
+    def trace(self) -> Array:
+        return self.diagonal if self.diagonal.ndim == 1 else self.diagonal.sum(axis=1)
+
+    def times(self, change: Array) -> Array:
+        """Return each row's Hessian times its change of logits, which may be overwritten."""
+        change *= self.diagonal
+        return change
+
+    def scaled(self, factor: Array) -> "DiagonalHessians":
+        return DiagonalHessians(weighted(factor, self.diagonal))
+
+
+class SoftmaxHessians(NamedTuple):
+    """Each row's Hessian in its logits: weight (diag(p) - p p')."""
+
+    p: Array
+    weight: Array
+
+    @property
+    def diagonal(self) -> Array:
+        # The other classes are summed, so that 1 - p keeps its digits as p nears 1.
+        is_minor = self.p <= 0.5
+        others = (self.p * is_minor).sum(axis=1, keepdims=True)
+        return weighted(self.weight, self.p * namespace(self.p).where(is_minor, 1 - self.p, others))
+
+    @property
+    def trace(self) -> Array:
+        return self.weight * (1 - _row_dots(self.p, self.p))
+
+    def times(self, change: Array) -> Array:
+        change -= _row_dots(self.p, change)[:, None]
+        change *= self.p
+        return weighted(self.weight, change)
+
+    def scaled(self, factor: Array) -> "SoftmaxHessians":
+        return SoftmaxHessians(self.p, self.weight * factor)
+
+
+def _row_dots(a: Array, b: Array) -> Array:
+    return (a * b).sum(axis=1) if has_tracer(a, b) else np.einsum("ik,ik->i", a, b)
+
+
+class Terms(NamedTuple):
+    """One value for each row and, where there are several logits, for each of those.
+
+    Attributes:
+        hessians: `DiagonalHessians`, `SoftmaxHessians`, or a caller's loss's `ImplicitHessians`.
+    """
+
+    loss: Array
+    residual: Array
+    hessians: Any
+
+
+class Likelihood(Protocol):
+    """A pytree that gives each row's loss.
+
+    Attributes:
+        can_separate: Whether a fit with no optimum means that the classes are separated.
+        has_firth_penalty: Whether the objective has a term that is not a sum over rows.
+    """
+
+    can_separate: ClassVar[bool]
+    has_firth_penalty: ClassVar[bool]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row's logits."""
+
+    @property
+    def ignores_shift(self) -> bool:
+        """Whether adding one number to all of a row's logits leaves its loss as it is."""
+
+    @property
+    def has_compact_hessians(self) -> bool:
+        """Whether the rows' Hessians take no more room than their logits, and so can be kept."""
+
+    def terms(self, logits: Array, y: Array, weight: Array) -> Terms:
+        """Return each row's terms, times its weight."""
+
+    def class_weights(self, y: Array, weight: Array) -> Array:
+        """Return each class's total weight."""
+
+    def null_intercept(self, class_weights: Array) -> Array:
+        """Return an intercept to start from."""
+
+    def size(self, y: Array, weight: Array) -> Array:
+        """Return the order of size of the objective before any fitting."""
+
+    def is_bad_label(self, y: Array) -> Array:
+        """Return where an outcome is outside the likelihood's range."""

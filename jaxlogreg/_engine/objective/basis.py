@@ -1,0 +1,100 @@
+"""The change of coordinates between the caller's coefficients and the solver's point."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogreg._arrays import Array, matmul, namespace, triangular_solve
+from jaxlogreg._engine.objective.design import Dense, Whole, largest_entry
+
+NEAR_ORIGIN = 16  # A column within so many spreads of 0 loses about a digit if it is not centred.
+
+
+class Basis(NamedTuple):
+    """Coordinates in which a row x reads z = ([1, x - centre] * scale) @ mix.
+
+    A point has one entry for each entry of z, or one row of them if there are several classes.
+
+    Attributes:
+        centre: Subtracted from each column, shape (d,).
+        scale: Multiplies the intercept's column and each centred one, shape (d + 1,).
+        free: False where the point stays 0: an aliased column, or an intercept not asked for.
+        mix: An upper triangular matrix that decorrelates the columns, or None to leave them.
+        row_mix: What rows are multiplied by. It equals `mix`, but gives exactly 0 where redundant
+            columns would cancel to rounding error, which could outweigh their penalty.
+    """
+
+    centre: Array
+    scale: Array
+    free: Array
+    mix: Array | None = None
+    row_mix: Array | None = None
+
+    def unmixed(self) -> "Basis":
+        return self._replace(mix=None, row_mix=None)
+
+    def cancels(self) -> bool:
+        """Return whether some column that is solved for is taken to add nothing to the others."""
+        return self.row_mix is not None and not self.row_mix[self.free].any(axis=1).all()
+
+    @property
+    def is_mixed(self) -> Array:
+        """Under a transform `mix` is always there, and may be the identity."""
+        if self.mix is None:
+            return np.False_
+        return (self.mix != namespace(self.mix).eye(len(self.mix), dtype=bool)).any()
+
+    def take(self, columns: Array) -> "Basis":
+        """Return the basis of the intercept and some columns of X, which it must not mix."""
+        entries = namespace(columns).append(0, 1 + columns)
+        return Basis(self.centre[columns], self.scale[entries], self.free[entries])
+
+    def is_near_origin(self) -> bool:
+        """Return whether the centre can be folded into the coefficients, which saves a copy."""
+        return (
+            self.mix is None and (abs(self.centre) * self.scale[1:]).max(initial=0) <= NEAR_ORIGIN
+        )
+
+    def design(self, X: Array, dtype: Any = None) -> Dense | Whole:
+        """Return the rows' z, to be multiplied in `dtype`; by default the basis's own."""
+        dtype = np.dtype(dtype or self.scale.dtype)
+        # Centring comes first: folded into the coefficients, it would cancel their digits. The
+        # centre is a value of the column, so the type of X holds it exactly.
+        exact = dtype if X.dtype.itemsize <= dtype.itemsize else self.scale.dtype
+        centred = Dense(self.scale, X - self.centre.astype(exact))
+        if self.row_mix is None and exact == dtype:
+            return centred
+        Z = centred.whole()
+        if self.mix is not None and self.row_mix is not None:
+            mixed = matmul(Z, self.row_mix[:, 1:])
+            Z = namespace(mixed).concatenate([Z[:, :1] * self.mix[0, 0], mixed], axis=1)
+        limit = largest_entry(dtype)
+        return Whole(Z if Z.dtype == dtype else Z.clip(-limit, limit).astype(dtype))
+
+    def centred(self, point: Array) -> Array:
+        """Return the logit at the centre, followed by the caller's coefficients."""
+        return (self.scale * (point if self.mix is None else matmul(self.mix, point)).T).T
+
+    def to_raw(self, point: Array) -> tuple[Array, Array]:
+        """Return the caller's intercept and coefficients."""
+        centred = self.centred(point)
+        return centred[0] - matmul(self.centre, centred[1:]), centred[1:]
+
+    def from_raw(self, intercept: Array, coef: Array) -> Array:
+        """Return the point for the caller's intercept and coefficients."""
+        xp = namespace(self, intercept, coef)
+        coef = xp.where(self.free[1:], coef.T, 0).T
+        return self.from_centred(
+            xp.concatenate([(intercept + matmul(self.centre, coef))[None], coef])
+        )
+
+    def from_centred(self, centred: Array) -> Array:
+        """Return the point that `centred` maps to these values."""
+        xp, point = namespace(self, centred), (centred.T / self.scale).T
+        point = point if self.mix is None else triangular_solve(self.mix, point)
+        return xp.where(self.free, point.T, 0).T
+
+    def raw(self) -> "Basis":
+        """Return the caller's own coordinates, with the same columns held at 0."""
+        xp = namespace(self)
+        return Basis(xp.zeros_like(self.centre), xp.ones_like(self.scale), self.free)

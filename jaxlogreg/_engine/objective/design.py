@@ -1,0 +1,160 @@
+"""The few products that the objective needs of a matrix, whose first column is a constant."""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import lax
+
+from jaxlogreg._arrays import Array, by_logit, column_sums, matmul, namespace
+from jaxlogreg._engine.objective.gram import gram
+
+
+@functools.cache
+def largest_entry(dtype: Any) -> float:
+    """Return where entries are capped, so that junk of weight 0 cannot overflow into a NaN."""
+    return float(np.finfo(dtype).max) ** 0.45
+
+
+@functools.cache
+def largest_power(dtype: Any) -> float:
+    """Return where powers of entries are capped. A sum this large bounds nothing."""
+    return float(np.finfo(dtype).max) ** 0.8
+
+
+class Design(Protocol):
+    """Z, of shape (n, p). A vector argument may have a second axis, for the classes."""
+
+    def times(self, point: Array) -> Array:
+        """Return Z point."""
+
+    def transposed(self, values: Array, power: int = 1) -> Array:
+        """Return (Z ** power)' values."""
+
+    def gram(self, weights: Array) -> Array:
+        """Return Z' diag(weights) Z."""
+
+    def coupled_gram(self, diagonal: Array, coupling: Array) -> Array:
+        """Return the sum of z z' (x) H. Off its diagonal, a row's H is -coupling coupling'."""
+
+    def root(self, weights: Array) -> Array:
+        """Return a square R such that R'R is the `gram`, as accurately as can be afforded."""
+
+    def take(self, columns: Array) -> "Design":
+        """Return the constant and some other columns, numbered from the one after it."""
+
+    def prepared(self) -> "Design":
+        """Return Z in the form that is quickest for several products of its powers."""
+
+    def whole(self) -> Array:
+        """Return Z as a dense array."""
+
+
+class Whole(NamedTuple):
+    """Z as one dense matrix, whose entries are capped. It is multiplied in its own type."""
+
+    matrix: Array
+
+    def times(self, point: Array) -> Array:
+        return by_logit(self.matrix, point.astype(self.matrix.dtype, copy=False))
+
+    def transposed(self, values: Array, power: int = 1) -> Array:
+        Z = self.matrix if power == 1 else self.matrix * self.matrix
+        if power == 4:
+            Z = namespace(Z).minimum(Z * Z, largest_power(Z.dtype))
+        return matmul(values.T, Z).T
+
+    def gram(self, weights: Array) -> Array:
+        return gram(self.matrix, weights.astype(self.matrix.dtype, copy=False))
+
+    def coupled_gram(self, diagonal: Array, coupling: Array) -> Array:
+        xp, Z, (n, K) = namespace(self.matrix, diagonal), self.matrix, diagonal.shape
+        p, columns = Z.shape[1], Z.T.reshape(-1).reshape(-1, 1, n)  # The long axis is contiguous.
+        coupled, own = ((columns * part.T).reshape(p * K, n) for part in (coupling, diagonal))
+        across = -matmul(coupled, coupled.T).reshape(p, K, p, K)
+        # A class's own block comes from `diagonal`, which keeps its digits as p nears 1.
+        within = matmul(own, Z).reshape(p, K, p)
+        if xp is np:
+            across[:, range(K), :, range(K)] = within.swapaxes(0, 1)
+            return across.reshape(p * K, p * K)
+        is_own = np.eye(K, dtype=bool)[:, None]
+        return xp.where(is_own, within[..., None], across).reshape(p * K, p * K)
+
+    def root(self, weights: Array) -> Array:
+        xp, p = namespace(self.matrix, weights), self.matrix.shape[1]
+        A = self.matrix * xp.sqrt(weights)[:, None]
+        if xp is not np:  # LAPACK wants columns. Left alone, XLA would transpose all of X for it.
+            A = lax.optimization_barrier(A.ravel()).reshape(A.shape)
+        R = xp.linalg.qr(A, mode="r")
+        return xp.pad(R, ((0, p - len(R)), (0, 0)))
+
+    def take(self, columns: Array) -> "Whole":
+        return Whole(self.matrix[:, namespace(columns).append(0, 1 + columns)])
+
+    def prepared(self) -> "Whole":
+        return self
+
+    def whole(self) -> Array:
+        return self.matrix
+
+
+class Dense(NamedTuple):
+    """Z = [1, columns - centre] * scale, multiplied in the type of `columns`.
+
+    The parts stay apart, since joining them can triple a pass's time.
+
+    Attributes:
+        centre: None if it has been subtracted. Otherwise it is folded into the coefficients,
+            which is safe only for columns near 0, in rows that hold no junk.
+    """
+
+    scale: Array
+    columns: Array
+    centre: Array = None
+
+    def times(self, point: Array) -> Array:
+        Z, point = self.columns, (point.T * self.scale).T
+        intercept = point[0] if self.centre is None else point[0] - self.centre @ point[1:]
+        logits = by_logit(Z, point[1:].astype(Z.dtype, copy=False))
+        logits += intercept.astype(Z.dtype)
+        if self.centre is not None:
+            return logits
+        xp, limit = namespace(logits), largest_entry(Z.dtype)
+        return xp.fmin(xp.fmax(logits, -limit), limit)
+
+    def transposed(self, values: Array, power: int = 1) -> Array:
+        if power > 1:
+            return self.prepared().transposed(values, power)
+        total, rest = column_sums(values), matmul(values.T, self.columns)
+        if self.centre is not None:
+            rest = rest - total.T * self.centre
+        return (namespace(rest).concatenate([total.T, rest], axis=-1) * self.scale).T
+
+    def gram(self, weights: Array) -> Array:
+        return self.prepared().gram(weights).astype(self.scale.dtype, copy=False)
+
+    def coupled_gram(self, diagonal: Array, coupling: Array) -> Array:
+        return self.prepared().coupled_gram(diagonal, coupling)
+
+    def root(self, weights: Array) -> Array:
+        return self.prepared().root(weights)
+
+    def take(self, columns: Array) -> "Dense":
+        scale = self.scale[namespace(columns).append(0, 1 + columns)]
+        centre = None if self.centre is None else self.centre[columns]
+        return Dense(scale, self.columns[:, columns], centre)
+
+    def prepared(self) -> Whole:
+        return Whole(self.whole())
+
+    def whole(self) -> Array:
+        X, limit = self.columns, largest_entry(self.columns.dtype)
+        xp, scale = namespace(X, self.scale), self.scale.astype(X.dtype, copy=False)
+        if xp is not np:
+            Z = (X * scale[1:]).clip(-limit, limit)
+            return xp.concatenate([xp.full((len(Z), 1), scale[0]), Z], axis=1)
+        Z = np.empty((len(X), len(scale)), X.dtype, "F" if np.isfortran(X) else "C")
+        Z[:, 0] = 1
+        np.subtract(X, 0 if self.centre is None else self.centre.astype(X.dtype), out=Z[:, 1:])
+        Z *= scale
+        return Z if self.centre is not None else Z.clip(-limit, limit, out=Z)

@@ -1,0 +1,116 @@
+"""The queries that describe the rows: totals, moments, factors and extremes."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg._arrays import Array, matmul, namespace
+from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.objective.design import Design, Whole, largest_power
+from jaxlogreg._engine.objective.query import AtPoint, Query
+from jaxlogreg._engine.objective.rows import Rows
+
+OUTLIER = 100  # Rows further out than this many spreads are pulled in when choosing coordinates.
+
+
+class Totals(NamedTuple):
+    """Sums over the rows. `size` is the order of size of the objective before any fitting."""
+
+    weight: Array
+    class_weights: Array
+    weighted_offset: Array
+    size: Array
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, rows: Rows) -> "Totals":
+        _, y, weight, offset = rows
+        by_class, size = likelihood.class_weights(y, weight), likelihood.size(y, weight)
+        return cls(weight.sum(), by_class, (weight * offset.T).sum(axis=-1), size)
+
+
+class Moments(Query):
+    """Each column's weighted sum, and its weighted sum of squares."""
+
+    def __call__(self, Z: Design, rows: Rows) -> tuple[Array, Array]:
+        return Z.transposed(rows.weight), Z.transposed(rows.weight, 2)
+
+
+class NotFinite(Query):
+    """NaN if any entry of X is not finite, whatever its row's weight; and otherwise 0."""
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        zeros = 0 * self.basis.centre
+        return matmul(rows.X.astype(zeros.dtype), zeros).sum()
+
+
+class Distances(Query):
+    """Each row's squared length, for `per_row`. It is not finite unless the row is."""
+
+    def __call__(self, Z: Any, rows: Rows) -> Array:
+        if isinstance(Z, Whole):
+            return (Z.matrix[:, 1:] ** 2).sum(axis=1)
+        dtype = Z.columns.dtype
+        squares = (Z.scale[1:] ** 2).clip(max=largest_power(dtype)).astype(dtype)
+        return matmul((Z.columns if Z.centre is None else Z.columns - Z.centre) ** 2, squares)
+
+
+class Gram(Query):
+    """The weighted sum of z z' over some `columns`, or all, with outlying rows pulled in."""
+
+    columns: Array
+    is_quadratic: ClassVar[bool] = True
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        Z = (Z if self.columns is None else Z.take(self.columns)).prepared()
+        return Z.gram(_pulled_in(Z, rows.weight))
+
+
+class PlainGram(Query):
+    """The weighted sum of z z'."""
+
+    is_quadratic: ClassVar[bool] = True
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        return Z.gram(rows.weight)
+
+
+def _stacked(a: Array, b: Array) -> Array:
+    xp = namespace(a, b)
+    return xp.linalg.qr(xp.concatenate([a, b]), mode="r")
+
+
+class GramRoot(Gram):
+    """R such that R'R is the `Gram`, found without squaring the columns."""
+
+    merge = staticmethod(_stacked)
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        Z = (Z if self.columns is None else Z.take(self.columns)).prepared()
+        return Z.root(_pulled_in(Z, rows.weight))
+
+
+class HessianRoot(AtPoint):
+    """R such that R'R is the sum of the logits' blocks of the Hessian, in unmixed columns."""
+
+    is_quadratic: ClassVar[bool] = True
+    merge = staticmethod(_stacked)
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        curvature = abs(self.terms(Z, rows).hessians.diagonal)
+        Z = Z if self.basis.mix is None else self.basis.unmixed().design(rows.X)
+        return Z.root(curvature.reshape(len(curvature), -1).sum(axis=1))
+
+
+def larger(a: Any, b: Any) -> Any:
+    return jax.tree.map(namespace(a, b).maximum, a, b)
+
+
+def _pulled_in(Z: Design, weight: Array) -> Array:
+    if not isinstance(Z, Whole):  # A sparse column's scale comes from its stored entries.
+        return weight
+    sizes = abs(Z.matrix)
+    if isinstance(sizes, np.ndarray) and sizes.max(initial=0) <= OUTLIER:
+        return weight
+    furthest = sizes.max(axis=1, initial=OUTLIER)
+    return weight * (OUTLIER / furthest) ** 2

@@ -1,0 +1,1 @@
+"""The loop that minimises an objective, and the caller's own optimizers. Neither sees data."""

@@ -1,0 +1,137 @@
+"""Steps on the top rung: the whole Hessian, formed afresh at every point. It is Newton's method."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._arrays import (
+    Array,
+    cholesky,
+    cholesky_solve,
+    matmul,
+    namespace,
+    plus_diagonal,
+    select,
+)
+from jaxlogreg._engine.curvature.cholesky import Cholesky, factorize
+from jaxlogreg._engine.objective.derivatives import Evaluation
+from jaxlogreg._engine.objective.design import largest_power
+from jaxlogreg._engine.solver import faces, proof
+from jaxlogreg._engine.solver.newton import Step
+from jaxlogreg._engine.solver.state import State
+
+EARLY_STEPS = 15  # Most fits have ended by then.
+FAR = 1e-4  # A relative gap above which a step along a face is damped,
+FAR_GUESSES = 10  # and is taken as it is after so many guesses at the face.
+
+
+class Memory(NamedTuple):
+    """A bound on how far the last step moved any logit, and its relative decrease."""
+
+    movement: Array
+    decrease: Array
+
+
+class Exact(NamedTuple):
+    """Steps from a Hessian that comes with each evaluation.
+
+    Attributes:
+        tol: The relative objective gap to stop at.
+        floor: Added to the objective wherever it serves as a scale. Under complete separation
+            the objective tends to 0, and this is what makes the solver give up.
+        l1_weights: None if there is no L1 term. Then `unpenalised` is not needed either.
+        unpenalised: The coordinates that have no penalty of either kind.
+        by_own_curvature: Judge each coordinate's curvature by itself, however small beside the
+            objective. That is sound only once separation has been ruled out.
+    """
+
+    tol: Array
+    floor: Array
+    l1_weights: Array = None
+    unpenalised: Array = None
+    by_own_curvature: bool = False
+
+    def start(self, point: Array) -> Memory:
+        return Memory(*namespace(point).full(2, np.inf, point.dtype))
+
+    def step(self, state: State, evaluation: Evaluation) -> Step:
+        point, (value, gradient, hessian, fourth_moments) = state.trial, evaluation
+        xp, size = namespace(gradient), abs(value) + self.floor
+        if self.l1_weights is None:
+            factor = factorize(hessian, size * (not self.by_own_curvature))
+            change, is_solved = -factor.solve(gradient), np.True_
+        else:
+            change, is_solved, factor = self._along_faces(state, evaluation, size)
+        slope = xp.vdot(gradient, change) + faces.l1_rise(self.l1_weights, point, point + change)
+        decrease = -slope / size
+        if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
+            return Step(change, proof.status(False, False), Memory(np.inf, decrease))
+        movement, is_regular = _movement(fourth_moments, change), factor.is_regular()
+        is_close = proof.is_close(self.tol, decrease, movement, state.memory.movement)
+        # A flat direction with a slope is only a poor start; one without is the end.
+        is_flat = ~is_regular & proof.is_exhausted(decrease)
+        status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
+        return Step(change, status, Memory(movement, decrease))
+
+    def _along_faces(
+        self, state: State, evaluation: Evaluation, size: Array
+    ) -> tuple[Array, Array, Cholesky]:
+        """Return the step, whether it is the model's minimum, and the unpenalised block's factor.
+
+        The Hessian may be singular. Only that block has to be regular for an optimum to exist.
+        """
+        point, (_, gradient, hessian, _) = state.trial, evaluation
+        xp, eps = namespace(gradient), float(np.finfo(point.dtype).eps)
+        whole, is_penalised = factorize(hessian, size), ~self.unpenalised
+        square, slope = whole.unit**2, faces.steepest_slope(point, gradient, self.l1_weights)
+        # Far off, a long run in a flat direction would cost many factorisations.
+        is_far = xp.vdot(slope, slope / square) > FAR * size
+        caution = is_far * abs(slope).max() / 3 * (0.75**state.n_iter).astype(point.dtype)
+        # Later, damping only keeps rounding error from wandering. But while late steps still gain,
+        # a direction that looks flat is merely dwarfed by an outlier.
+        may_wander = (state.n_iter < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)
+        # Unpenalised coordinates get none of it, since it would hide their run to infinity.
+        damping = 2 * whole.damping * square + is_penalised * (
+            eps**0.7 * may_wander * square + caution
+        )
+        model = _Matrix(plus_diagonal(hessian, damping.astype(point.dtype)), square)
+        free, most = xp.ones(len(point), bool), select(is_far, FAR_GUESSES, 100 + 2 * len(point))
+        change, _, is_solved, _ = faces.minimum(model, point, gradient, self.l1_weights, free, most)
+        block = factorize(model.block(self.unpenalised, hessian), size)
+        return change, is_solved & ~is_far, block
+
+
+class _Matrix(NamedTuple):
+    """A Hessian that is solved exactly on any face. `filler` is a diagonal of the right size."""
+
+    matrix: Array
+    filler: Array
+
+    def times(self, vector: Array) -> Array:
+        return matmul(self.matrix, vector)
+
+    def block(self, face: Array, matrix: Array) -> Array:
+        """Return a matrix's block on a face. Under a trace it is filled out to its whole size."""
+        xp = namespace(matrix, face)
+        if xp is np and face.any():
+            return matrix[face].compress(face, axis=1)
+        return xp.where(face & face[:, None], matrix, xp.diag(self.filler))
+
+    def solve(self, face: Array, right: Array, products: Array) -> tuple[Array, Array, Array]:
+        lower = cholesky(self.block(face, self.matrix))
+        if len(lower) == len(face):
+            x = cholesky_solve(lower, right * face)
+        else:
+            x = np.zeros_like(right)
+            x[face] = cholesky_solve(lower, right[face])
+        return x, self.times(x), products
+
+    def suffices(self, slope: Array, products: Array) -> Array:
+        return ~namespace(slope).isfinite(slope[0])
+
+
+def _movement(fourth_moments: Array, step: Array) -> Array:
+    """Return a bound on how far a step moves the logit of any row that has curvature."""
+    xp = namespace(fourth_moments, step)
+    is_known = (fourth_moments < largest_power(fourth_moments.dtype)) | (step == 0)
+    return select(is_known.all(), xp.vdot(fourth_moments**0.25, abs(step)), step.dtype.type(np.inf))

@@ -1,0 +1,348 @@
+"""Steps by conjugate gradients, around whatever curvature has been bought.
+
+They are solved roughly at first, and closely at the end (Dembo, Eisenstat and Steihaug, 1982).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg._arrays import Array, cond, has_tracer, namespace, select, when
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients
+from jaxlogreg._engine.curvature.ladder import Rung
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.policy import Ledger, Offer, Plan
+from jaxlogreg._engine.solver import faces, proof
+from jaxlogreg._engine.solver.newton import Step
+from jaxlogreg._engine.solver.state import RUNNING, State
+from jaxlogreg._status import Status
+
+ROUGHLY, CLOSELY = 0.1, 1e-8  # The most and the least of the residual's energy that a solve leaves.
+FORCING = 0.6  # Between those, the relative gap to this power. Convergence is then superlinear.
+PATIENCE = 3  # Steps near the optimum after which rounded products give way to exact ones.
+SEARCH_TOL = 1e-10  # About as near as float32 can tell that it has come.
+TRUSTED = 0.02  # A whole Hessian whose step left under this share of the gap needs no products.
+MOST_GAIN = 30  # The most that a last step from such a Hessian is trusted to divide the gap by.
+MOST_GUESSES = 50
+
+
+class Expansion(NamedTuple):
+    """An evaluation, with the rows' Hessians if the source kept them."""
+
+    value: Array
+    gradient: Array
+    curved: Any
+
+
+class Hessians(NamedTuple):
+    """All that steps can ask about the Hessian. Vectors are in `dtype`.
+
+    Attributes:
+        curved: Takes a point, and returns rows for the next three.
+        times: Takes those rows, the point and a vector.
+        movement: Takes those rows, the point and a step. Returns the most that any logit moves.
+        buy: Takes an offer, a function that returns those rows, the point, its face and its size.
+        drift: Takes the point where a rung was bought and a step, as `movement` for its rows.
+    """
+
+    dtype: Any
+    curved: Callable[[Array], Any]
+    times: Callable[[Any, Array, Array], Array]
+    movement: Callable[[Any, Array, Array], Array]
+    buy: Callable[[Offer, Callable[[], Any], Array, Array, Array], Rung]
+    drift: Callable[[Array, Array], Array]
+
+
+class Memory(NamedTuple):
+    """What carries over from step to step.
+
+    Attributes:
+        gap: The last step's estimate of the relative gap before it.
+        stretch: How many times that exceeded the rung's own estimate.
+        near_steps: How many steps have been taken near the optimum.
+    """
+
+    rung: Rung
+    ledger: Ledger
+    gap: Array
+    stretch: Array
+    movement: Array
+    near_steps: Array
+
+    def for_another_fit(self) -> "Memory":
+        """Return it for other penalties, where its rung still helps but proves nothing."""
+        rung = self.rung._replace(is_regular=np.False_)
+        return self._replace(rung=rung, ledger=self.ledger.for_another_fit())
+
+
+class _Position(NamedTuple):
+    """Where a step starts.
+
+    Attributes:
+        right: The steepest descent, in the precision of the products. It has been divided by
+            `unit`, so that its squares stay in range.
+        guess: The rung's step for it, whose product with it is `energy`.
+        gap: The rung's estimate of the relative gap.
+        excess: How many times too large the energy is to stop at.
+    """
+
+    point: Array
+    gradient: Array
+    size: Array
+    unit: Array
+    right: Array
+    guess: Array
+    energy: Array
+    gap: Array
+    excess: Array
+
+
+class Inexact(NamedTuple):
+    """Steps that form the Hessian seldom or never.
+
+    Attributes:
+        tol: As in `Exact`, like `floor`.
+        is_search: Whether evaluations are rounded too. Then no proof is made.
+        last: The memory of a run that this one goes on from, if any.
+    """
+
+    plan: Plan
+    objective: Objective
+    hessians: Hessians
+    tol: Array
+    floor: Array
+    l1_weights: Array
+    free: Array
+    may_be_flat: Array
+    is_search: bool
+    last: Memory | None
+
+    def start(self, point: Array) -> Memory:
+        unknown, one = point.dtype.type(np.inf), point.dtype.type(1)
+        if self.last is not None:
+            return self.last._replace(movement=unknown, near_steps=np.int32(0))
+        rung: Any = None
+        if has_tracer(point):  # A compiled loop needs the shapes of its rung from the start.
+            assert self.plan.offer is not None
+            rounded = point.astype(self.hessians.dtype)
+            buy = functools.partial(self.hessians.buy, self.plan.offer, lambda: None)
+            shapes = jax.eval_shape(buy, rounded, self.free, rounded[0])
+            rung = jax.tree.map(jax.numpy.zeros_like, shapes)
+        return Memory(rung, Ledger.first(self.plan, point.dtype), one, one, unknown, np.int32(0))
+
+    def step(self, state: State, evaluation: Expansion) -> Step:
+        point, size = state.trial, abs(evaluation.value) + self.floor
+        rounded = point.astype(self.hessians.dtype, copy=False)
+        slope = faces.steepest_slope(point, evaluation.gradient, self.l1_weights)
+        curved = functools.cache(lambda: evaluation.curved or self.hessians.curved(rounded))
+        face = faces.face_at(point, slope, self.l1_weights, self.free)
+        memory = self._renewed(state.memory, curved, rounded, face, size)
+        at = self._position(memory, point, evaluation.gradient, slope, face, size)
+        is_proved, change, memory = self._proved(at, memory)
+        last = Step(change, np.int32(Status.CONVERGED), memory, np.int32(0))
+        return when(~is_proved, lambda: self._solved(at, memory, curved), last)
+
+    def _renewed(
+        self, memory: Memory, curved: Callable[[], Any], point: Array, face: Array, size: Array
+    ) -> Memory:
+        """Return the memory with a new rung, if that is due."""
+        ledger = memory.ledger
+        if self.plan.offer is None and not policy.may_buy(self.plan, ledger, self.tol):
+            return memory
+        offer = policy.best_offer(self.plan, ledger, face)
+
+        def bought() -> tuple[Rung, Ledger]:
+            rung = self.hessians.buy(offer, curved, point, face, size.astype(point.dtype))
+            return rung, ledger.after_buying(offer)
+
+        is_due = policy.is_due(self.plan, ledger, offer, self.tol)
+        rung, ledger = when(is_due, bought, (memory.rung, ledger))
+        stretch = select(is_due, memory.stretch.dtype.type(1), memory.stretch)
+        return memory._replace(rung=rung, ledger=ledger, stretch=stretch)
+
+    def _position(
+        self, memory: Memory, point: Array, gradient: Array, slope: Array, face: Array, size: Array
+    ) -> _Position:
+        xp, rung = namespace(point), memory.rung
+        unit = abs(slope).max() + np.finfo(point.dtype).tiny
+        slope = rung.level(slope)
+        right = (slope / -unit).astype(self.hessians.dtype, copy=False)
+        guess = self._on(face, rung, None).precondition(right)
+        energy = xp.vdot(right, guess)
+        gap = energy * unit / size * unit / 2
+        estimate = gap * memory.stretch / self.tol
+        if self._proves_by_hessian(memory):
+            # The last step is free, and gains what the one before it did.
+            excess = estimate / xp.clip(memory.gap / gap / 3, 1, MOST_GAIN)
+            excess = select(rung.is_regular | self.may_be_flat, excess, 4 * estimate)
+        else:
+            excess = 4 * estimate
+        needs_certificate = ~self.may_be_flat & ~(rung.is_regular & self._proves_by_hessian(memory))
+        excess = cond(
+            needs_certificate & (gap < ROUGHLY**3),
+            lambda: xp.maximum(
+                excess, proof.shortfall(self.objective, rung, point, slope, size, self.tol)
+            ),
+            lambda: excess,
+        )
+        return _Position(point, gradient, size, unit, right, guess, energy, gap, excess)
+
+    def _proves_by_hessian(self, memory: Memory) -> bool:
+        is_whole = memory.ledger.offer.rung == "whole" and self.l1_weights is None
+        return is_whole and (self.plan.needs_hessian or self.plan.samples is not None)
+
+    def _proved(self, at: _Position, memory: Memory) -> tuple[Array, Array, Memory]:
+        """Return whether the fit has ended, and its last step."""
+        xp, rung, is_small = namespace(at.point), memory.rung, at.excess <= 1
+        if self.is_search:
+            return is_small | (at.gap <= SEARCH_TOL / 10), 0 * at.point, memory
+        if not self._proves_by_hessian(memory):
+            return is_small & ~self.may_be_flat, 0 * at.point, memory
+
+        def movements() -> Array:
+            drift = self.hessians.drift(rung.point, at.point.astype(rung.point.dtype) - rung.point)
+            return xp.stack([drift, self.hessians.drift(rung.point, at.guess)]).astype(at.gap.dtype)
+
+        by_hessian = is_small & rung.is_regular
+        drift, movement = when(by_hessian, movements, xp.zeros(2, at.gap.dtype))
+        # A logit that has moved by less than 1 has kept its curvature to within a factor of e.
+        is_fresh, movement = drift < 1, movement * at.unit
+        is_close = is_fresh & (movement < proof.SAFE_MOVEMENT) & (movement**4 <= self.tol)
+        is_proved = is_small & select(rung.is_regular, is_close, ~self.may_be_flat)
+        ledger = select(is_fresh, memory.ledger, memory.ledger.outdated())
+        return is_proved, at.guess * (at.unit * by_hessian), memory._replace(ledger=ledger)
+
+    def _solved(self, at: _Position, memory: Memory, curved: Callable[[], Any]) -> Step:
+        xp, point, rung, ledger = namespace(at.point), at.point, memory.rung, memory.ledger
+        eps, rounded = (
+            float(np.finfo(point.dtype).eps),
+            point.astype(self.hessians.dtype, copy=False),
+        )
+        has_exact_products = point.dtype == self.hessians.dtype and not self.is_search
+        near = at.gap <= xp.maximum(self.tol / 4, SEARCH_TOL * 10 if self.is_search else eps**1.5)
+        closely = near & has_exact_products & (self.may_be_flat | (memory.near_steps > 0))
+        forcing = xp.clip(at.gap**FORCING, CLOSELY, ROUGHLY)
+        # The next gradient will not be quite what the model says, so aim a little beyond.
+        wanted = xp.maximum(0.25 / at.excess, SEARCH_TOL / 4 / at.gap if self.is_search else 0)
+        share = select(closely, point.dtype.type(CLOSELY), xp.clip(wanted, forcing, ROUGHLY))
+        goal = (share * at.energy).astype(at.energy.dtype)
+        most = select(closely, MOST_PRODUCTS, policy.most_products(ledger))
+
+        if self.l1_weights is None:
+            is_trusted = ledger.offer.is_trusted and point.dtype == self.hessians.dtype
+            is_trusted &= ~closely & (ledger.is_new() | (at.gap < TRUSTED * memory.gap))
+            x, left, products, is_close = self._smooth(at, rung, curved, goal, most, is_trusted)
+            change = x * at.unit
+        else:
+            times = functools.partial(self.hessians.times, curved(), rounded)
+            # A face of the L1 term may be flat. The damping fades as the optimum nears.
+            damping = xp.clip(at.gap, 1e-24, 1e-4) ** 0.5 * rung.diagonal * (self.l1_weights > 0)
+            hessian = self._on(self.free, rung, times)
+            model = _Products(hessian, damping.astype(rounded.dtype), at.unit, goal, most)
+            change, slope, is_close, products = faces.minimum(
+                model, point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
+            )
+            left = model.energy(slope)
+            is_close &= products < most
+        rise = faces.l1_rise(self.l1_weights, point, point + change)
+        decrease = -(xp.vdot(at.gradient, change) + rise) / at.size
+        gap, contraction = decrease / 2, (left / at.energy).astype(point.dtype)
+        after = gap * xp.maximum(contraction, gap)
+
+        movement = when(
+            closely,
+            lambda: self.hessians.movement(self.hessians.curved(point), point, change),
+            point.dtype.type(np.inf),
+        )
+        if self.is_search:
+            is_over = (at.excess * after <= at.gap / 2) | (after <= SEARCH_TOL)
+            status = proof.status(is_over & (gap < ROUGHLY**3), False)
+        else:
+            # The solve may have ignored a light class. A step leaves the square of its movement.
+            slope = rung.level(at.gradient)
+            errors, is_light = proof.intercept_errors(self.objective, rung, point, slope)
+            of_light = (10 * errors * is_light).max() ** 0.5
+            movement, near = (
+                xp.maximum(movement, of_light),
+                near & (of_light**4 <= proof.SLACK * self.tol),
+            )
+            is_optimum = is_close & proof.is_close(
+                proof.SLACK * self.tol, decrease, movement, memory.movement
+            )
+            # On separated data each step adds about 1 to some margins, for ever less gain.
+            is_flat = closely & self.may_be_flat & (movement >= proof.SAFE_MOVEMENT)
+            status = proof.status(is_optimum, is_flat & (decrease <= eps**0.75 * movement**2))
+        ledger = ledger.after_step(products, contraction, after)
+        has_patience = has_exact_products | (memory.near_steps < PATIENCE)
+        goes_on = (
+            has_patience & (at.energy >= 0) & (left < np.inf) & ~policy.gives_up(self.plan, ledger)
+        )
+        status = select(goes_on | (status != RUNNING.value), status, np.int32(Status.STALLED))
+        stretch = xp.clip(gap / at.gap, 1, proof.SLACK)
+        memory = Memory(rung, ledger, at.gap, stretch, movement, memory.near_steps + near)
+        return Step(change, status, memory, products)
+
+    def _smooth(
+        self,
+        at: _Position,
+        rung: Rung,
+        curved: Callable[[], Any],
+        goal: Array,
+        most: Array,
+        is_trusted: Array,
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the step for `at.right`, the energy left, the products, and if it met the goal."""
+
+        def solved() -> tuple[Array, Array, Array, Array]:
+            rounded = at.point.astype(self.hessians.dtype, copy=False)
+            hessian = self._on(
+                self.free, rung, functools.partial(self.hessians.times, curved(), rounded)
+            )
+            end = hessian.approach(at.right, goal, most, at.guess)
+            # It also ends where it meets negative curvature, and that is no minimum.
+            return end.x, abs(end.energy), end.products, end.energy <= goal
+
+        return when(~is_trusted, solved, (at.guess, TRUSTED * at.energy, np.int32(0), np.False_))
+
+    def _on(self, face: Array, rung: Rung, times: Any) -> ConjugateGradients:
+        is_everything = isinstance(face, np.ndarray) and face.all()
+        return ConjugateGradients(times, rung.curvature, None if is_everything else face)
+
+
+class _Products(NamedTuple):
+    """A damped Hessian that is solved on a face by conjugate gradients, in its own precision."""
+
+    hessian: ConjugateGradients
+    damping: Array
+    unit: Array
+    goal: Array
+    most: Array
+
+    def times(self, vector: Array) -> Array:
+        size = abs(vector).max() + np.finfo(vector.dtype).tiny
+        return self._damped(self._rounded(vector, size)) * size
+
+    def solve(self, face: Array, right: Array, products: Array) -> tuple[Array, Array, Array]:
+        hessian, right = (
+            self.hessian._replace(times=self._damped, active=face),
+            self._rounded(right, self.unit),
+        )
+        end = hessian.approach(right, self.goal, self.most - products)
+        return end.x * self.unit, (right - end.residual) * self.unit, products + end.products
+
+    def energy(self, slope: Array) -> Array:
+        slope = self._rounded(slope, self.unit)
+        return namespace(slope).vdot(slope, self.hessian.precondition(slope))
+
+    def suffices(self, slope: Array, products: Array) -> Array:
+        return (products >= self.most) | ~(self.energy(slope) > self.goal)
+
+    def _damped(self, vector: Array) -> Array:
+        return self.hessian.times(vector) + self.damping * vector
+
+    def _rounded(self, vector: Array, unit: Array) -> Array:
+        return (vector / unit).astype(self.damping.dtype, copy=False)

@@ -1,0 +1,214 @@
+"""Rows as JAX arrays: traced, on one device, or split by rows over several. X stays where it is."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import PartitionSpec
+
+from jaxlogreg._arrays import Array, compiled, to_host
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import EachHessian
+from jaxlogreg._engine.objective.design import Whole
+from jaxlogreg._engine.objective.lanes import pooled
+from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.rows import CurvedRows, Rows
+from jaxlogreg._engine.objective.statistics import Distances
+from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows, merged_blocks
+from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
+from jaxlogreg._engine.sources.source import Resident, Traits
+
+GPU_BLOCK_BYTES = 2**29  # A card wants few, large blocks: this one takes 0.2 ms, 40 launches.
+SMALL_BYTES = 2**20
+CHUNK_ENTRIES = 2**21
+STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Device(Resident):
+    """A source that is a pytree.
+
+    Attributes:
+        is_design: Whether X holds z already, whatever a query's basis.
+        mesh: If given, the rows are split over its `axes`.
+        dtype: What a block is multiplied in; by default, the type of the query's basis.
+        small_bytes: A table of this size is one block, and may be copied.
+    """
+
+    rows: Rows
+    platform: str = field(default="cpu", metadata=STATIC)
+    place: str = field(default="cpu", metadata=STATIC)
+    mesh: Any = field(default=None, metadata=STATIC)
+    axes: tuple[str, ...] = field(default=(), metadata=STATIC)
+    dtype: Any = field(default=None, metadata=STATIC)
+    small_bytes: int = field(default=SMALL_BYTES, metadata=STATIC)
+    is_design: bool = field(default=False, metadata=STATIC)
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(traceable=True, divided=self.mesh is not None, narrow=self._is_narrow)
+
+    @compiled()
+    def sum(self, query: Query) -> Any:
+        return self._reduced(Device._sum, query)
+
+    def sum_at_once(self, query: Query) -> Any:
+        """As `sum`, in one block. Its derivative in X then costs one pass, not one a block."""
+        return self._reduced(lambda shard, query: shard._answer(query, shard.rows), query)
+
+    def per_row(self, query: Query) -> Any:
+        return self._on_shards(Device._per_row, query, PartitionSpec(self.axes))
+
+    @compiled()
+    def pilot(self) -> Rows:
+        def local(shard: Device, _: None) -> Rows:
+            active = pooled(shard.rows.X, shard.rows.weight) > 0
+            count = min(PILOT // self._n_shards + 1, 2 * len(active))
+            return shard.rows.take(scattered(active, count))
+
+        return self._gathered(local, None)
+
+    @compiled("size")
+    def sample(self, size: int, yardstick: Basis) -> Sample:
+        def local(shard: Device, yardstick: Basis) -> Sample:
+            reader = dataclasses.replace(shard, dtype=np.float32) if shard.traits.narrow else shard
+            distances = reader._per_row(Distances(yardstick)).astype(yardstick.scale.dtype)
+            wanted = importance(shard.rows, distances)
+            return Sample(shard.rows, wanted).draw(-(-size // self._n_shards))
+
+        return self._gathered(local, yardstick)
+
+    def holding(self, rows: Rows) -> "Device":
+        """Return a source over other rows, which every device has whole."""
+        return dataclasses.replace(self, rows=rows, mesh=None, axes=())
+
+    def columns(self, index: Array) -> "Device":
+        return self.with_columns(self.rows.X[:, index])
+
+    def with_columns(self, X: Array) -> "Device":
+        return self.replace(X=X)
+
+    def replace(self, **vectors: Any) -> "Device":
+        return dataclasses.replace(self, rows=self.rows._replace(**vectors))
+
+    def in_float32(self, basis: Basis) -> "Device":
+        if not self._is_small or self.mesh is not None:
+            return dataclasses.replace(self, dtype=np.dtype(np.float32))
+        Z = basis.design(self.rows.X, np.float32).whole()
+        return dataclasses.replace(self.replace(X=Z), is_design=True)
+
+    def curved(self, query: EachHessian) -> "Device":
+        rows: Any = CurvedRows(self.rows.X, self.per_row(query))
+        return dataclasses.replace(self, rows=rows)
+
+    def chunks(self) -> Iterator[Rows]:
+        size = CHUNK_ENTRIES // (self.shape[1] + 1) + 1
+        shards = [row_shards(part) for part in self.rows]
+        for shard in zip(*shards, strict=True):
+            for first in range(0, len(shard[0]), size):
+                yield to_host(Rows(*shard).take(slice(first, first + size)))
+
+    @property
+    def _is_narrow(self) -> bool:
+        dtype = self.rows.X.dtype
+        return dtype.itemsize < (8 if jnp.issubdtype(dtype, jnp.floating) else 4)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.rows.X.nbytes <= self.small_bytes
+
+    @property
+    def _n_shards(self) -> int:
+        return 1 if self.mesh is None else int(np.prod([self.mesh.shape[a] for a in self.axes]))
+
+    def _answer(self, query: Query, rows: Rows) -> Any:
+        Z = Whole(rows.X) if self.is_design else query.basis.design(rows.X, self.dtype)
+        return query(Z, rows)
+
+    def _block_rows(self, query: Query) -> int:
+        n = self.shape[0]
+        if self._is_small and n <= query.block_rows(4 * self.small_bytes):
+            return n
+        if self.platform == "cpu":
+            return min(block_rows(query, CPU_BLOCK_BYTES), n)
+        return min(block_rows(query, min(GPU_BLOCK_BYTES, self.rows.X.nbytes // 8)), n)
+
+    def _block(self, start: Array, size: int) -> Rows:
+        def cut(part: Array) -> Array:
+            if part.dtype == jnp.bfloat16 and self.platform == "cpu":  # XLA would widen all of it.
+                # Tied to `start`, the cast cannot be lifted out of the loop and made a copy.
+                part, _ = lax.optimization_barrier((part, start))
+                bits = cut(lax.bitcast_convert_type(part, np.uint16))
+                return lax.bitcast_convert_type(bits, part.dtype)
+            return lax.dynamic_slice_in_dim(part, start, size, allow_negative_indices=False)
+
+        return jax.tree.map(cut, self.rows)
+
+    def _sum(self, query: Query) -> Any:
+        n, size = self.shape[0], self._block_rows(query)
+        if size == n:
+            return self._answer(query, self.rows)
+
+        def answer(index: Array) -> Any:
+            # The last block steps back to stay inside X, and gives the overlap no weight.
+            start = jnp.minimum(index * size, n - size)
+            rows, new = self._block(start, size), start + jnp.arange(size) >= index * size
+            return self._answer(query, query.only(rows, new))
+
+        return merged_blocks(query, answer, -(-n // size))
+
+    def _per_row(self, query: Query) -> Any:
+        n, size = self.shape[0], self._block_rows(query)
+        if size == n:
+            return self._answer(query, self.rows)
+        answer = jax.jit(lambda start: self._answer(query, self._block(start, size)))
+
+        def fill(index: Array, result: Any) -> Any:
+            start = jnp.minimum(index * size, n - size)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, result, answer(start))
+
+        shapes = answer.eval_shape(0)
+        empty = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), shapes)
+        return lax.fori_loop(0, -(-n // size), fill, empty)
+
+    def _on_shards(self, local: Callable[["Device", Any], Any], argument: Any, out: Any) -> Any:
+        if self.mesh is None:
+            return local(self, argument)
+
+        def on_shard(rows: Rows, argument: Any) -> Any:
+            return local(dataclasses.replace(self, rows=rows, mesh=None), argument)
+
+        specs = PartitionSpec(self.axes), PartitionSpec()
+        mapped = jax.shard_map(
+            on_shard, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
+        )
+        return mapped(self.rows, argument)
+
+    def _gathered(self, local: Callable[["Device", Any], Any], argument: Any) -> Any:
+        def gather(shard: Device, argument: Any) -> Any:
+            return lax.all_gather(local(shard, argument), self.axes, tiled=True)
+
+        return self._on_shards(local if self.mesh is None else gather, argument, PartitionSpec())
+
+    def _reduced(self, local: Callable[["Device", Query], Any], query: Query) -> Any:
+        def reduce(shard: Device, query: Query) -> Any:
+            flat, unflatten = ravel_pytree(local(shard, query))
+            if query.merge is Query.merge:
+                return unflatten(lax.psum(flat, self.axes))
+            return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
+
+        return self._on_shards(local if self.mesh is None else reduce, query, PartitionSpec())
+
+
+def row_shards(array: jax.Array) -> list[jax.Array]:
+    by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return [by_start[start] for start in sorted(by_start)]

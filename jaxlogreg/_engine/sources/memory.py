@@ -1,0 +1,132 @@
+"""Dense or sparse rows in host memory, cut into blocks that threads share."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogreg._engine.likelihoods.terms import DiagonalHessians
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.derivatives import EachHessian, Evaluation, Gradient
+from jaxlogreg._engine.objective.design import Design
+from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.rows import CurvedRows, joined
+from jaxlogreg._engine.sources.sample import chosen
+from jaxlogreg._engine.sources.source import Resident
+from jaxlogreg._engine.sources.threads import in_threads
+
+
+class Block(NamedTuple):
+    """Some consecutive rows. Their design is made when needed, as it may be a copy."""
+
+    design: Callable[[], Design]
+    rows: Any
+
+
+Shares = list[list[Block]]
+"""The blocks of each thread."""
+
+
+def _summed(shares: Shares, query: Query) -> Any:
+    def work(blocks: list[Block]) -> Any:
+        answers = (query(design(), rows) for design, rows in blocks)
+        return functools.reduce(query.merge, answers)
+
+    if len(shares) == len(shares[0]) == 1:
+        return query(shares[0][0].design(), shares[0][0].rows)
+    return functools.reduce(query.merge, in_threads(work, shares))
+
+
+def _each(shares: Shares, function: Callable[[Design, Any], Any]) -> list[list[Any]]:
+    return in_threads(lambda blocks: [function(design(), rows) for design, rows in blocks], shares)
+
+
+class InMemory(Resident):
+    @abstractmethod
+    def shares(self, query: Query) -> Shares:
+        """Return the rows in blocks that suit the query."""
+
+    def design_of(self, basis: Basis, index: np.ndarray) -> Design | None:
+        """Return that of a few rows, or None if taking them would cost more than it saves."""
+        return None
+
+    def sum(self, query: Query) -> Any:
+        return _summed(self.shares(query), query)
+
+    def per_row(self, query: Query) -> Any:
+        return joined(answer for share in _each(self.shares(query), query) for answer in share)
+
+    def expand(self, query: Gradient) -> tuple[Evaluation, "Curved"]:
+        def work(blocks: list[Block]) -> tuple[Evaluation, list[Block]]:
+            total: Any = None
+            curved = []
+            for design, rows in blocks:
+                answer, known = query.expanded(design(), rows)
+                total = answer if total is None else query.merge(total, answer)
+                curved.append(Block(design, known))
+            return total, curved
+
+        totals, shares = zip(*in_threads(work, self.shares(query)), strict=True)
+        design_of = functools.partial(self.design_of, query.basis)
+        return functools.reduce(query.merge, totals), Curved(list(shares), design_of)
+
+    def curved(self, query: EachHessian) -> "Curved":
+        shares = self.shares(query)
+        curved = [
+            [
+                Block(design, CurvedRows(rows.X, own))
+                for (design, rows), own in zip(*pair, strict=True)
+            ]
+            for pair in zip(shares, _each(shares, query), strict=True)
+        ]
+        return Curved(curved, functools.partial(self.design_of, query.basis))
+
+
+class Curved:
+    """Blocks whose rows know their Hessians, from which some can be drawn by their curvature."""
+
+    def __init__(self, shares: Shares, design_of: Callable[[np.ndarray], Design | None]) -> None:
+        self._shares, self._design_of = shares, design_of
+
+    def sum(self, query: Query) -> Any:
+        return _summed(self._shares, query)
+
+    def drawn(self, size: int) -> "Curved":
+        """Return about `size` rows whose curvature stands for that of all."""
+        return self._drawn(self._hessians, size) or self
+
+    def of_logit(self, k: int, size: int) -> "Curved":
+        """As `drawn`, for the curvature of one logit alone."""
+        if drawn := self._drawn(DiagonalHessians(self._diagonal[:, k]), size):
+            return drawn
+        blocks = [
+            Block(design, CurvedRows(rows.X, DiagonalHessians(diagonal[:, k])))
+            for (design, rows), diagonal in zip(self._blocks, self._diagonals, strict=True)
+        ]
+        return Curved([blocks], self._design_of)
+
+    def _drawn(self, hessians: Any, size: int) -> "Curved | None":
+        index, boost = chosen(abs(hessians.trace), size)
+        if (design := self._design_of(index)) is None:
+            return None
+        own = type(hessians)(*(part[index] for part in hessians)).scaled(boost)
+        return Curved([[Block(lambda: design, CurvedRows(None, own))]], self._design_of)
+
+    @property
+    def _blocks(self) -> list[Any]:
+        return [block for share in self._shares for block in share]
+
+    @functools.cached_property
+    def _hessians(self) -> Any:
+        parts = [rows.hessians for _, rows in self._blocks]
+        return parts[0] if len(parts) == 1 else joined(parts)
+
+    @functools.cached_property
+    def _diagonals(self) -> list[np.ndarray]:
+        return [rows.hessians.diagonal for _, rows in self._blocks]
+
+    @functools.cached_property
+    def _diagonal(self) -> np.ndarray:
+        return np.concatenate(self._diagonals)

@@ -1,0 +1,117 @@
+"""Rows that are read afresh for every pass, so that only a few blocks are ever in memory."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.rows import Rows, joined
+from jaxlogreg._engine.objective.statistics import Distances
+from jaxlogreg._engine.sources.fingerprint import fingerprint
+from jaxlogreg._engine.sources.host import Host
+from jaxlogreg._engine.sources.sample import Reservoir, Sample, importance
+from jaxlogreg._engine.sources.source import Source, Traits
+from jaxlogreg._engine.sources.threads import cores, shares
+
+BLOCK_BYTES = 2**23  # For each core, up to four: one reader cannot keep more busy.
+
+
+class Labels(NamedTuple):
+    """A batch's y: as the likelihood takes it, and as the checksum does."""
+
+    outcomes: np.ndarray
+    numbers: np.ndarray
+
+
+class Streamed(Source):
+    """A source over batches of any sizes.
+
+    Args:
+        read: Returns the batches, checked for shape, each with `Labels` as its y.
+        pilot: Rows from the first reading, which also found `n_rows` and `checksum`.
+        checksum: None for an array on disk, which is trusted as one in memory is.
+    """
+
+    traits = Traits(resident=False)
+
+    def __init__(
+        self, read: Callable[[], Iterable[Rows]], pilot: Rows, n_rows: int, checksum: int | None
+    ) -> None:
+        self._read, self._pilot, self._n_rows, self._checksum = read, pilot, n_rows, checksum
+        self._change: Callable[[Rows], Rows] = lambda rows: rows
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._n_rows, self._pilot.X.shape[1]
+
+    def sum(self, query: Query) -> Any:
+        return functools.reduce(query.merge, (Host(rows).sum(query) for rows in self._pass()))
+
+    def mapped(self, change: Callable[[Rows], Rows]) -> "Streamed":
+        other = copy.copy(self)
+        other._change = lambda rows: change(self._change(rows))
+        return other
+
+    def pilot(self) -> Rows:
+        return self._pilot
+
+    def sample(self, size: int, yardstick: Basis) -> Sample:
+        reservoir = Reservoir(size)
+        for rows in self._pass():
+            distances = Host(rows).per_row(Distances(yardstick))
+            reservoir.add(Sample(rows, importance(rows, distances)))
+        return reservoir.sample()
+
+    def chunks(self) -> Iterator[Rows]:
+        return (_copy(chunk) for rows in self._pass() for chunk in Host(rows).chunks())
+
+    def _pass(self) -> Iterator[Rows]:
+        """Yield blocks. Each is good only until the next, as the caller may refill its buffer."""
+        count = checksum = 0
+        size = BLOCK_BYTES * min(cores(), 4) // (8 * self.shape[1] + 8) + 1
+        for block in _blocks(self._read(), size):
+            count += len(block.weight)
+            if self._checksum is not None:
+                checksum += fingerprint(block._replace(y=block.y.numbers))
+            yield self._change(block._replace(y=block.y.outcomes))
+        self._require_same(count, None if self._checksum is None else checksum % 2**64)
+
+    def _require_same(self, count: int, checksum: int | None) -> None:
+        if count == 0 < self._n_rows:
+            raise ValueError(
+                "The stream was empty on a later pass, so it can be read only once. make_batches "
+                "must return a fresh iterator each time it is called."
+            )
+        if (count, checksum) != (self._n_rows, self._checksum):
+            same_count = count == self._n_rows
+            how = "other values" if same_count else f"{self._n_rows:,} rows, then {count:,}"
+            raise ValueError(
+                f"The stream changed between passes: it gave {how}. Every pass must give the same "
+                "rows, in any order. Seed whatever is random inside make_batches."
+            )
+
+
+def _blocks(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """Yield the rows in blocks of at most `size`. Small batches are copied, and joined."""
+    small: list[Rows] = []
+    for batch in batches:
+        for run in shares(range(len(batch.weight)), -(-len(batch.weight) // size)):
+            block = batch.take(slice(run.start, run.stop))
+            if 16 * len(run) >= size:
+                yield block
+                continue
+            small.append(_copy(block))
+            if 4 * sum(len(rows.weight) for rows in small) >= size or len(small) == 100:
+                yield joined(small)
+                small = []
+    if small:
+        yield joined(small)
+
+
+def _copy(rows: Rows) -> Rows:
+    return jax.tree.map(np.array, rows)

@@ -1,0 +1,88 @@
+"""Where a fit starts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+from jaxlogreg._arrays import Array, cholesky, cholesky_solve, has_tracer, namespace, select
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Problem, Task
+
+WILD = 3  # A start whose objective is this many times that of no start at all is dropped.
+SAMPLE_TOL = 1e-5  # A sample's optimum, or a pool's, is further than this from the one wanted.
+MOST_UNDAMPED = 12
+
+
+def start(plan: Plan, problem: Problem, task: Task) -> Array:
+    """Return the caller's start unless it is wild, or else the best fit with no coefficients.
+
+    A caller who sets `max_iter` wants steps from that very point, and gets them.
+    """
+    objective = task.objective
+    if problem.init is None:
+        point = null_point(task, objective)
+        is_one_loop = plan.is_exact and plan.samples is None and problem.l1 is None
+        if has_tracer(point) and is_one_loop and problem.max_iter is None:
+            weight, others = task.source.rows.weight, task.source.replace(weight=None)
+            return _shared_start(point, weight, objective, others)
+        return point
+    given = objective.levelled(objective.from_raw(*problem.init))
+    if problem.max_iter is not None:
+        return given
+    null = null_point(task, objective)
+    theirs, ours = (objective.with_gradient(task.rows("coarse"), p).value for p in (given, null))
+    return select(theirs <= ours + (WILD - 1) * abs(ours), given, null)
+
+
+def null_point(task: Task, objective: Objective) -> Array:
+    """Return the intercept that fits the rows on average, in the coordinates of `objective`."""
+    xp, (weight, by_class, offset, _) = namespace(task.totals, objective), task.totals
+    # A sample may have missed a class, and proportions may all be 0.
+    by_class = xp.where(by_class > 0, by_class, xp.where(by_class > 0, by_class, weight).min())
+    intercept = objective.likelihood.null_intercept(by_class) - offset / weight
+    zeros = xp.zeros((len(objective.l2) - 1, *objective.likelihood.shape), objective.l2.dtype)
+    return objective.levelled(objective.from_raw(intercept, zeros))
+
+
+def settled(objective: Objective, source: Any, point: Array, otherwise: Array = None) -> Array:
+    """Return where undamped Newton steps settle in a compiled program, or else the start.
+
+    With no line search and no proof, they compile in a third of the time that the loop takes.
+    """
+
+    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        point, _, count = carry
+        value, gradient, hessian, _ = objective.with_hessian(source, point)
+        change = cholesky_solve(cholesky(hessian), gradient)
+        return point - change, jnp.vdot(gradient, change) / (2 * abs(value)), count + 1
+
+    def goes_on(carry: tuple[Array, Array, Array]) -> Array:
+        return (carry[1] > SAMPLE_TOL) & (carry[2] < MOST_UNDAMPED)
+
+    end, gain, _ = jax.lax.while_loop(goes_on, step, (point, jnp.asarray(jnp.inf, point.dtype), 0))
+    return jnp.where(gain <= SAMPLE_TOL, end, point if otherwise is None else otherwise)
+
+
+@custom_vmap
+def _shared_start(point: Array, weight: Array, objective: Objective, source: Any) -> Array:
+    """Return `point`. Lanes that differ only in `weight` start at their pooled optimum instead.
+
+    That saves a bootstrap a step or two.
+    """
+    return point
+
+
+@_shared_start.def_vmap
+def _(
+    lanes: int, batched: list[Any], point: Array, weight: Array, objective: Objective, source: Any
+) -> tuple[Array, bool]:
+    if not batched[1] or any(jax.tree.leaves((batched[2]._replace(gauge=None), batched[3]))):
+        return point, batched[0]
+    source = source.replace(weight=weight.mean(axis=0))
+    if batched[2].gauge:
+        objective = objective._replace(gauge=jnp.nanmean(objective.gauge, axis=0))
+    first = jnp.nanmean(point, axis=0) if batched[0] else point
+    return settled(objective, source, first, point), batched[0]

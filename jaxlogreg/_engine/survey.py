@@ -1,0 +1,155 @@
+"""A first look at the rows: check X, draw samples, and choose coordinates."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, to_host
+from jaxlogreg._engine.conditioning import Medians, conditioned
+from jaxlogreg._engine.likelihoods.firth import TOLERANCE_POWER
+from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.lanes import least, pooled
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import Gram, GramRoot, HessianRoot, Totals
+from jaxlogreg._engine.policy import MOST_UNPENALISED, Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Task
+from jaxlogreg._engine.sources.host import Host
+
+FLOOR = 1e-3  # Of the objective's first size. Below this, an unpenalised fit is running away.
+
+
+class Findings(NamedTuple):
+    basis: Basis
+    totals: Totals
+    coarse: Rows | None
+    fine: Rows | None
+
+
+def survey(plan: Plan, problem: Problem, source: Any) -> Task:
+    if source.traits.traceable and not has_tracer(problem, source):
+        found = _compiled_look(plan, problem._replace(optimizer=None), source)
+        basis, totals = to_host((found.basis, found.totals))
+        found = found._replace(basis=basis if basis.is_mixed else basis.unmixed(), totals=totals)
+    else:
+        found = _look(plan, problem, source)
+    coarse, fine = (rows and _holding(source, rows) for rows in (found.coarse, found.fine))
+    return task(problem, found.basis, found.totals, source, coarse, fine)
+
+
+def task(
+    problem: Problem, basis: Basis, totals: Totals, source: Any, coarse: Any, fine: Any
+) -> Task:
+    # With every column penalised an optimum exists, however small the objective gets.
+    floor = FLOOR * totals.size * ~problem.penalised[1:].all()
+    tol = problem.tol**TOLERANCE_POWER if problem.likelihood.has_firth_penalty else problem.tol
+    return Task(_objective(problem, basis, totals.weight), source, coarse, fine, totals, tol, floor)
+
+
+def reconditioned(problem: Problem, last: Outcome) -> tuple[Task, Array]:
+    """Return the task in coordinates that whiten the last Hessian, and the last point in them."""
+    task, point, old = last.task, last.progress.point, last.task.objective.basis
+    # Separation has been ruled out, so a tiny objective is no longer a reason to give up.
+    task = task._replace(floor=task.floor * (not problem.likelihood.can_separate))
+    fixed = task.source.stored_basis is not None or problem.l1 is not None
+    if fixed or problem.likelihood.has_firth_penalty or not np.isfinite(last.progress.value):
+        return task, point
+    size = abs(last.progress.value) + task.floor
+    R = task.objective.ask(task.source, HessianRoot, point) / np.sqrt(size)
+    new = conditioned(
+        old, matmul(R.T, R), lambda: R * old.free, problem.l2 / size, problem.rounding
+    )
+    if not np.array_equal(new.free, old.free) or new.cancels():
+        return task, point
+    point = new.from_centred(old.centred(task.objective.shaped(point))).ravel()
+    return task._replace(objective=_objective(problem, new, size)), point
+
+
+def _objective(problem: Problem, basis: Basis, total_weight: Array) -> Objective:
+    gauge = None
+    if problem.likelihood.ignores_shift:  # As strong as the data, so as not to spoil the condition.
+        is_smooth = problem.l2 >= 0 if problem.l1 is None else problem.l1 == 0
+        gauge = total_weight / problem.likelihood.shape[0] ** 2 * is_smooth
+    return Objective(problem.likelihood, basis, problem.l2, problem.l1, gauge)
+
+
+def _look(plan: Plan, problem: Problem, source: Any) -> Findings:
+    coarse = fine = None
+    basis, seen = source.stored_basis, source
+    if basis is None:
+        is_small = plan.coordinates == "conditioned" and plan.samples is None
+        if plan.samples is None:
+            source.require_finite()
+        pilot = _pooled(source.rows) if is_small else source.pilot()
+        medians = Medians.of(pilot, problem.l2.dtype, all_counted=not is_small)
+        if plan.samples is not None:
+            sample = source.sample(plan.samples[1], medians.yardstick(pilot.X))
+            coarse, fine = sample.rows, sample.rows
+            if plan.samples[0] < plan.samples[1]:
+                coarse = sample.draw(plan.samples[0]).rows
+            seen = _holding(source, coarse)
+        rows = _pooled(seen.rows if plan.coordinates == "conditioned" else pilot)
+        basis = medians.basis(rows, problem.fit_intercept, problem.rounding)
+    totals = Totals.of(problem.likelihood, (source if source.traits.resident else seen).rows)
+    find = _conditioned if plan.coordinates == "conditioned" else _without_aliases
+    return Findings(find(problem, basis, seen, source), totals, coarse, fine)
+
+
+_compiled_look = jax.jit(_look, static_argnums=0)
+
+
+def _conditioned(problem: Problem, basis: Basis, seen: Any, source: Any) -> Basis:
+    xp, penalties = namespace(problem.l2, seen.rows), (problem.l2, problem.l1)
+    l2, l1 = least(seen.rows.X, penalties)
+    if l1 is None:
+        new = _condition(basis, None, l2, problem.rounding, seen, source)
+    elif problem.unpenalised is not None:
+        return _without_aliases(problem, basis, seen, source)
+    else:  # L1 forbids mixing. Only the columns with no penalty can be aliased.
+        has_none = (l1 == 0) & (l2 == 0)
+        only = basis._replace(free=basis.free & has_none)
+        kept = _condition(only, None, 0 * l2, problem.rounding, seen, source).free
+        new = basis._replace(free=xp.where(has_none, kept, basis.free))
+    # A lane that penalises other columns than the pool may not share its aliases.
+    alike = (problem.penalised == problem._replace(l2=l2, l1=l1).penalised).all()
+    return new._replace(free=xp.where(alike, new.free, basis.free))
+
+
+def _without_aliases(problem: Problem, basis: Basis, seen: Any, source: Any) -> Basis:
+    """Return the basis with the later of any redundant unpenalised columns held at 0."""
+    index = problem.unpenalised
+    if index is None or not len(index):
+        return basis
+    if problem.optimizer is not None and len(index) > MOST_UNPENALISED:
+        return basis
+    xp, rounding = namespace(basis, index), problem.rounding[index]
+    kept = _condition(basis, index, xp.zeros(1 + len(index)), rounding, seen, source).free
+    aliased = xp.isin(xp.arange(len(basis.free)), xp.where(kept[1:], -1, 1 + index))
+    return basis._replace(free=basis.free & ~aliased)
+
+
+def _condition(
+    basis: Basis, index: Array | None, l2: Array, rounding: Array, seen: Any, source: Any
+) -> Basis:
+    """Return well-conditioned coordinates for the intercept and some columns, or all."""
+    if source.traits.traceable:
+        seen, source = (rows.replace(**_pooled(rows.rows)._asdict()) for rows in (seen, source))
+    total = seen.rows.weight.sum()
+    return conditioned(
+        basis if index is None else basis.take(index),
+        seen.sum(Gram(basis, index)) / total,
+        lambda: source.sum(GramRoot(basis, index)) / total**0.5,
+        l2 / total,
+        rounding,
+    )
+
+
+def _pooled(rows: Rows) -> Rows:
+    """Return rows that the lanes of a `vmap` have in common, if they share X."""
+    weight = pooled(rows.X, rows.weight)
+    return Rows(rows.X, weight, weight, weight)
+
+
+def _holding(source: Any, rows: Rows) -> Any:
+    return source.holding(rows) if source.traits.traceable else Host(rows)

@@ -1,0 +1,76 @@
+"""L1 fits of many columns: solve on the few that can be non-zero, then check all the others."""
+
+import numpy as np
+
+from jaxlogreg._arrays import Array
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.costs import Shape
+from jaxlogreg._engine.descent import descend
+from jaxlogreg._engine.policy import ALWAYS_COPIED, Plan
+from jaxlogreg._engine.problem import Task
+from jaxlogreg._engine.solver.loop import Progress
+from jaxlogreg._engine.solver.state import RUNNING, is_retryable
+from jaxlogreg._status import Status
+
+LEAST_ADDED = 100  # Columns. So few cost less than the pass over all that another round needs.
+RUNNER_UP = 0.9  # A column pulled by this share of its l1 may well be wanted once others move.
+MOST_COPIED = 1 / 3  # Of the columns of a large X: with their float32 copy, half its size.
+ROUGH_TOL = 1e-5  # Enough to show which columns are still missing.
+
+
+def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+    """Return the progress once no column outside the working set breaks the optimality conditions.
+
+    No column leaves the set, which makes sure of an end.
+    """
+    if progress.status != RUNNING and not is_retryable(progress.status):
+        return progress
+    objective, (n, d) = task.objective, task.source.shape
+    chosen, tol, part = np.zeros(d + 1, bool), np.inf, None
+
+    is_start = plan.precisions == ("search",)
+
+    def solved(part: Task, begun: Progress) -> Progress:
+        shape = Shape(n, part.source.shape[1], plan.shape.n_logits, part.source.n_stored)
+        own = policy.within(plan, shape, is_rough=is_start or part.tol > task.tol)
+        return descend(own, part, begun._replace(status=np.int32(RUNNING)), limit)
+
+    while True:
+        pull = _pull(task, progress.point)
+        progress = progress._replace(passes=progress.passes + 1)
+        breaking = np.count_nonzero(pull[~chosen] > 1 + 1e-12)
+        if not breaking and tol == task.tol:
+            return progress._replace(memory=None)
+        if breaking:
+            # At most double the set, so that it stays near the size that is needed.
+            pull[chosen] = np.inf
+            kept = int(np.count_nonzero(pull == np.inf))
+            count = min(int(np.count_nonzero(pull > RUNNER_UP)), kept + max(kept, LEAST_ADDED))
+            chosen[np.argsort(-pull)[:count]] = True
+            progress = progress._replace(memory=None)
+            part = columns = None  # So that the last copy is gone before the next is made.
+            most = MOST_COPIED if 8 * n * d > ALWAYS_COPIED else 2 * MOST_COPIED
+            if chosen.mean() > most and not task.source.traits.sparse:
+                return solved(task, progress)._replace(memory=None)
+            index = np.flatnonzero(chosen[1:])
+            columns = task.source.columns(index)
+            part = task._replace(objective=objective.take(index), source=columns, fine=None)
+        assert part is not None
+        all_taken = not (pull[~chosen] > RUNNER_UP).any()
+        tol = task.tol if all_taken or not breaking else max(task.tol, ROUGH_TOL)
+        entries = objective.spread(chosen)
+        end = solved(part._replace(tol=tol), progress._replace(point=progress.point[entries]))
+        point = np.zeros(len(entries))
+        point[entries] = end.point
+        progress = end._replace(point=point, step=0 * point)
+        is_going = tol > task.tol and progress.n_iter < limit  # A rough round need not end well.
+        if progress.status != Status.CONVERGED and not is_going:
+            return progress._replace(memory=None)
+
+
+def _pull(task: Task, point: np.ndarray) -> np.ndarray:
+    """Return each column's steepest slope over its l1; infinity if it is in play already."""
+    objective = task.objective
+    pull = np.abs(objective.with_gradient(task.source, point).gradient) / objective.l1_weights
+    pull[(point != 0) | (objective.l1_weights == 0)] = np.inf
+    return pull.reshape(len(objective.basis.scale), -1).max(axis=1)

@@ -97,13 +97,6 @@ def column_sums(values: Array) -> Array:
     return values.sum(axis=0, keepdims=True)
 
 
-def by_logit(X: Array, coef: Array) -> Array:
-    """Return `X @ coef`. NumPy is slow along a short axis, so there the longer is contiguous."""
-    if isinstance(X, np.ndarray) and isinstance(coef, np.ndarray) and coef.ndim == 2:
-        return (coef.T @ X.T).T if len(X) >= coef.shape[1] else X @ coef
-    return matmul(X, coef)
-
-
 def is_constant(values: Array, number: float) -> bool:
     """Return whether this is the number, broadcast: what stands for absent weights and offsets."""
     is_broadcast = isinstance(values, np.ndarray) and values.strides == (0,) and len(values) > 0

@@ -93,3 +93,25 @@ def test_a_mostly_full_sparse_matrix_is_fitted_as_a_dense_one(monkeypatch):
     dense, stored = jlr.fit(X, y, l2=1), jlr.fit(sparse.csr_array(X), y, l2=1)
     assert stored.plan == dense.plan
     np.testing.assert_array_equal(stored.coef, dense.coef)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_flat_direction_is_seen_whichever_way_it_points(seed):
+    random = np.random.default_rng(seed)
+    b, a = random.integers(3, size=60), random.integers(4, size=60)
+    y = np.where(a == 3, 1, random.integers(2, size=60))
+    with pytest.raises(jlr.SeparationError):
+        jlr.fit(np.c_[np.eye(3)[b], np.eye(4)[a]], y)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_empty_columns_of_a_sparse_matrix_change_nothing(classes):
+    X, y = classes_sample(300, 400, classes)
+    X[abs(X) < 1.5], X[:, ::2] = 0, 0
+    init = jlr.fit(X + 0.01 * X[::-1, ::-1], y, l2=1)
+    for model in (
+        jlr.fit(sparse.csr_array(X), y, l2=1, init=init),
+        *jlr.fit_path(sparse.csr_array(X), y, l2=np.geomspace(9, 1, 8)).models[-1:],
+    ):
+        assert not model.coef[::2].any()
+        assert violation(model, X, y, l2=1) < 1e-7

@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         return CALLS + reading + 2 * n * K * ENTRY + 8 * self.size * ENTRY
 
     def diagonal(self, rows: int) -> float:
-        reading = rows * self.n_columns * 2 * ENTRY if self.n_stored is None else 2 * self.product()
+        reading = rows * self.n_columns * 5 * ENTRY if self.n_stored is None else 2 * self.product()
         return 2 * CALLS + reading + (5 * self.n_rows + 15 * self.size) * ENTRY
 
     def gram(self, rows: int, n_logits: int = 1) -> float:
@@ -45,11 +45,6 @@ class Shape(NamedTuple):
             return CALLS + rows * width * (width + 200) * FLOP + 5 * self.n_rows * ENTRY
         pairs = 10 * self.n_stored * (self.n_stored / self.n_rows + 3) + 2 * self.n_columns**2
         return (10 * CALLS + pairs * ENTRY) * n_logits * (n_logits + 1) / 2
-
-    def rows_for(self, seconds: float, n_logits: int = 1) -> int:
-        """Return how many rows of a dense X give a `gram` in so long."""
-        width = (self.n_columns + 1) * n_logits
-        return int(max(seconds, 0) / (width * (width + 200) * FLOP))
 
     def exact_step(self) -> float:
         """Return the cost of a step of Newton's method, in float64 on all the rows."""

@@ -27,15 +27,21 @@ MOST_UNPENALISED = 2500  # Columns of a wide fit that are searched for aliases: 
 
 # What each thing is worth, in steps of conjugate gradients.
 FIRST_BUDGET = 4  # For the first rung.
-EXACT_STEP_WORTH = 7  # An inexact step makes about so many, with its share of the set-up.
+MOST_BURDEN = 4  # That applying a rung may add to each step.
+EXACT_STEP_WORTH = 8  # An inexact step makes about so many, with its share of the set-up.
+GAIN = 1.5  # A rung is taken to spare one in so many of the steps to come.
+FIRST_PRODUCTS = 10
 SPAN_WORTH = 30
 COMPILED_WORTH = 50  # Of a Gram matrix, or a twentieth of a span, where no rung can follow it.
-SAMPLE_COST = 20 * costs.CALLS  # Drawing and fitting samples repays only a dearer pass than this.
+SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting samples repays only a dearer pass than this.
 
+LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
 FEW_PARAMETERS = 256  # A compiled fit of so few forms their Hessian, and so finds every alias.
+
 FEW_COLUMNS = 200  # A working set would soon hold them all.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
+
 STALE = 1e-3  # Curvature that was bought at a larger relative gap has changed since.
 LANES = 32  # More gain nothing in a matrix product, and differ more in their working sets.
 LEAST_LANES = 8  # Fewer are as quick one at a time.
@@ -397,7 +403,7 @@ def may_buy(plan: Plan, ledger: Ledger, tol: Array) -> bool:
     """Return whether any offer could be due, which spares pricing them at most steps."""
     if plan.needs_hessian or ledger.since == math.inf:
         return True
-    return min(ledger.since, ledger.to_come(tol) / 2) >= ledger.offer.cost / 2
+    return min(ledger.since, ledger.to_come(tol) / GAIN) >= ledger.offer.cost / 2
 
 
 def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
@@ -409,31 +415,31 @@ def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
     budget = (FIRST_BUDGET + float(ledger.spent)) * shape.product()
     width = min(p, 1.3 * np.count_nonzero(face) / K) if plan.request.has_l1 else p
 
-    def rows_for(seconds: float, n_logits: int, least: int) -> int:
+    def afforded(rung: RungName, least: int, seconds: float = budget) -> Offer:
+        """Return the rung from as many rows as so long pays for, but no fewer than `least`."""
         if shape.n_stored is not None or not (plan.keeps_hessians or plan.samples):
-            return available
-        most = max(100 * p + 2000, shape.rows_for(shape.product(), n_logits))
-        return min(max(shape.rows_for(seconds, n_logits), least), most, available)
+            return _priced(plan, rung, available, width)
+        fixed, with_one = (_priced(plan, rung, rows, width).cost for rows in (0, 1))
+        rows = (seconds / shape.product() - fixed) / (with_one - fixed)
+        enough = max(ENOUGH_ROWS * p + 2000, 1 / (with_one - fixed))
+        return _priced(plan, rung, min(max(int(min(rows, enough)) - 1, least), available), width)
 
-    least = 4 * p + 200
     if plan.needs_hessian and (ledger.gap < STALE or ledger.offer.rung == "whole"):
-        rows = max(rows_for(budget, K, least), min(ROWS_PER_PARAMETER * p, available))
-        return _priced(plan, "whole", rows, width)
+        return afforded("whole", ROWS_PER_PARAMETER * p)
+    least = LEAST_ROWS * p + 200
+    rungs: dict[RungName, int] = {}
     if not plan.in_lanes and shape.size <= MOST_PARAMETERS:
-        rows = rows_for(0.8 * budget - costs.factor(shape.size), K, least + 2 * p * (K - 1))
-        if _is_within(offer := _priced(plan, "whole", rows, width), budget, shape):
-            return offer
+        rungs["whole"] = least + 2 * p * (K - 1)
     can_split = plan.keeps_hessians or (plan.samples is not None and plan.request.can_keep)
     if K > 1 and can_split and K * width**2 <= MOST_RUNG_ENTRIES:
-        rows = rows_for(0.8 * budget / K - costs.inverse(width), 1, least)
-        if _is_within(offer := _priced(plan, "each", rows, width), budget, shape):
-            return offer
+        rungs["each"] = least
     if K > 1 and max(p**2, K * width**2 * plan.request.has_l1) <= MOST_RUNG_ENTRIES // 2:
-        rows = rows_for(0.6 * budget - costs.inverse(width), 1, least)
-        if _is_within(offer := _priced(plan, "shared", rows, width), budget, shape):
+        rungs["shared"] = least
+    for rung, rows in rungs.items():
+        offer = afforded(rung, rows)
+        if offer.cost * shape.product() <= budget and offer.burden <= MOST_BURDEN:
             return offer
-    rows = max(int(budget / 8 / (2 * p * costs.ENTRY)), 500, 20 * K)
-    return _priced(plan, "diagonal", max(min(rows, available), rows_for(0, 1, 0)), width)
+    return afforded("diagonal", max(250, 20 * K), budget / 4)
 
 
 def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Array) -> Array:
@@ -442,13 +448,13 @@ def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Array) -> Array:
     if plan.needs_hessian and offer.rung == "whole" != last.rung and ledger.gap < STALE**2:
         return np.True_
     is_better = offer.rung != last.rung or offer.rows > 3 * last.rows or plan.request.has_l1
-    repays = (ledger.since >= offer.cost) & (ledger.to_come(tol) > 2 * offer.cost)
+    repays = (ledger.since >= offer.cost) & (ledger.to_come(tol) > GAIN * offer.cost)
     return (ledger.since == np.inf) | (repays & (is_better | (ledger.gap_then > STALE)))
 
 
 def most_products(ledger: Ledger) -> Array:
     """Return after how many a step is taken as it is, so that better curvature can be bought."""
-    return 10 + ledger.spent / 4
+    return FIRST_PRODUCTS + ledger.spent / 4
 
 
 def gives_up(plan: Plan, ledger: Ledger) -> Array:
@@ -457,15 +463,13 @@ def gives_up(plan: Plan, ledger: Ledger) -> Array:
         return ledger.spent > 100 * MOST_STEPS
     if plan.offer is not None:
         return ledger.spent > 10 * MOST_STEPS
+    if plan.samples is not None:  # No rung is then better than the sample, which may mislead.
+        return ledger.spent * plan.shape.product() > 8 * plan.shape.exact_step()
     return 10 * plan.shape.exact_step() < ledger.since * plan.shape.product() < math.inf
 
 
 def _available_rows(plan: Plan) -> int:
     return plan.shape.n_rows if plan.samples is None else min(plan.samples[1], plan.shape.n_rows)
-
-
-def _is_within(offer: Offer, budget: float, shape: Shape) -> bool:
-    return offer.cost * shape.product() <= budget and offer.burden <= FIRST_BUDGET
 
 
 def _priced(plan: Plan, rung: RungName, rows: int, width: float) -> Offer:
@@ -484,7 +488,7 @@ def _priced(plan: Plan, rung: RungName, rows: int, width: float) -> Offer:
         cost = shape.diagonal(rows) + shape.gram(rows) + inverses
     else:
         cost, burden = shape.diagonal(rows), 0
-    missed = 0 if rows >= shape.n_rows else 1 / rows
+    missed = 0 if rows >= shape.n_rows else 1 / max(rows, 1)
     is_trusted = rung == "whole" and rows >= min(
         shape.n_rows, 5 * ROWS_PER_PARAMETER * shape.n_columns
     )

@@ -29,7 +29,11 @@ def run(plan: Plan, problem: Problem, source: Any, last: Outcome | None = None) 
 
 
 def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
-    return (working_set.minimise if plan.working_sets else descend)(plan, task, progress, limit)
+    if plan.working_sets:
+        return working_set.minimise(plan, task, progress, limit)
+    if plan.traits.sparse and not (plan.forms_hessian or plan.request.has_limit):
+        return working_set.on_stored_columns(plan, task, progress, limit)
+    return descend(plan, task, progress, limit)
 
 
 def _from_samples(plan: Plan, task: Task, progress: Progress) -> Array:

@@ -1,4 +1,4 @@
-"""L1 fits of many columns: solve on the few that can be non-zero, then check all the others."""
+"""Fits of many columns: solve on those that can be non-zero, and hold the others at 0."""
 
 import numpy as np
 
@@ -66,6 +66,21 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progre
         is_going = tol > task.tol and progress.n_iter < limit  # A rough round need not end well.
         if progress.status != Status.CONVERGED and not is_going:
             return progress._replace(memory=None)
+
+
+def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+    """Return the progress without the empty columns of a sparse X, whose coefficients are 0."""
+    if task.source.stored_columns is None:
+        return descend(plan, task, progress, limit)
+    index, source = task.source.stored_columns
+    objective, K = task.objective, plan.shape.n_logits
+    part = task._replace(objective=objective.take(index), source=source)
+    rows, point = np.append(0, 1 + index), np.zeros((len(objective.basis.scale), K))
+    begun = progress._replace(point=progress.point.reshape(-1, K)[rows].ravel())
+    own = plan._replace(shape=plan.shape._replace(n_columns=len(index)))
+    end = descend(own, part, begun, limit)
+    point[rows] = end.point.reshape(-1, K)
+    return end._replace(point=point.ravel(), step=np.zeros(point.size))
 
 
 def _pull(task: Task, point: np.ndarray) -> np.ndarray:

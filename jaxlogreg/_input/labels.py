@@ -85,7 +85,7 @@ def _summarise(
         between = y[np.argmax((y != low) & (y != high))]
         counted = np.array([active.min(), active.max()] if len(active) else [], y.dtype)
         values = np.unique(np.append(counted, [low, between, high]).astype(y.dtype))
-        return Summary(values, np.isin(values, counted))
+        return Summary(values, (values[:, None] == counted).any(axis=1))
     if not order and y.dtype.kind == "f" and (fraction := y != np.round(y)).any():
         row, outside = int(np.argmax(fraction)), np.argmax((y < 0) | (y > 1))
         remedy = (
@@ -102,7 +102,8 @@ def _summarise(
             f"{MOST_CLASSES:,}"
         )
         raise DataError(Fault(problem, "Check that it is the outcome, or merge classes.", "y"))
-    return Summary(values, np.isin(values, values if active is y else active), order)
+    counted = np.ones(len(values), bool) if active is y else np.isin(values, active)
+    return Summary(values, counted, order)
 
 
 def merged(parts: list[Summary], has_classes: bool) -> Summary:

@@ -20,8 +20,9 @@ class Cholesky(NamedTuple):
         return cholesky_solve(self.lower, vector / self.unit) / self.unit
 
     def least_eigenvalue(self) -> Array:
-        """Return an estimate of it, by one step of inverse iteration."""
-        return 1 / abs(cholesky_solve(self.lower, _probe(len(self.unit), self.unit.dtype))).max()
+        """Return an estimate of it by inverse iteration. One step can be a hundredfold off."""
+        vector = cholesky_solve(self.lower, _probe(len(self.unit), self.unit.dtype))
+        return 1 / abs(cholesky_solve(self.lower, vector / abs(vector).max())).max()
 
     def is_regular(self) -> Array:
         """Return whether the curvature in every direction stands clear of rounding and damping."""

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, select, while_loop
+from jaxlogreg._arrays import Array, namespace, while_loop
+from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.curvature import Curvature
 
 MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.
@@ -16,7 +17,7 @@ class Solved(NamedTuple):
 
     Attributes:
         residual: right - H x, on the coordinates that are held too.
-        energy: residual' M^-1 residual, for the preconditioner M.
+        energy: residual' M^-1 residual, for the preconditioner M, in each block.
         done: Whether it is as close as was asked, or has met a direction of negative curvature.
     """
 
@@ -38,6 +39,7 @@ class ConjugateGradients(NamedTuple):
     times: Callable[[Array], Array]
     preconditioner: Curvature
     active: Array
+    blocks: Blocks = Blocks()
 
     def precondition(self, residual: Array) -> Array:
         if self.active is None:
@@ -49,26 +51,30 @@ class ConjugateGradients(NamedTuple):
 
         `direction` is `right` preconditioned, if that is at hand.
         """
-        xp = namespace(right)
+        xp, blocks = namespace(right), self.blocks
 
         def step(last: Solved) -> Solved:
             product = self.times(last.direction)
-            curvature = xp.vdot(last.direction, product)
+            curvature = blocks.dot(last.direction, product)
             # Without curvature the model has no minimum; the first direction at least descends.
             is_first = (last.products == 0).astype(right.dtype)
-            length = select(curvature > 0, last.energy / curvature, is_first)
+            length = blocks.spread(
+                xp.where(curvature > 0, last.energy / curvature, is_first), right
+            )
             product *= -length
             product += last.residual
             preconditioned = self.precondition(product)
-            energy = xp.vdot(product, preconditioned)
-            preconditioned += energy / last.energy * last.direction
-            done = ~(curvature > 0) | ~(energy > goal)
+            energy = blocks.dot(product, preconditioned)
+            ratio = xp.where(last.energy > 0, energy / last.energy, 0)
+            preconditioned += blocks.spread(ratio, right) * last.direction
+            done = ~(curvature.sum() > 0) | ~(energy.sum() > goal)
             x = last.x + length * last.direction
             return Solved(x, product, energy, preconditioned, last.products + 1, done)
 
         direction = self.precondition(right) if direction is None else direction
-        energy = xp.vdot(right, direction)
-        first = Solved(xp.zeros_like(right), right, energy, direction, np.int32(0), ~(energy > 0))
+        energy = blocks.dot(right, direction)
+        is_solved = ~(energy.sum() > 0)
+        first = Solved(xp.zeros_like(right), right, energy, direction, np.int32(0), is_solved)
         return while_loop(lambda last: ~last.done & (last.products < most), step, first)
 
     def solve(self, vector: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array, by_logit, column_sums, matmul, namespace
+from jaxlogreg._arrays import Array, column_sums, matmul, namespace
+from jaxlogreg._engine.objective import thin
 from jaxlogreg._engine.objective.gram import gram
 
 
@@ -56,13 +57,13 @@ class Whole(NamedTuple):
     matrix: Array
 
     def times(self, point: Array) -> Array:
-        return by_logit(self.matrix, point.astype(self.matrix.dtype, copy=False))
+        return thin.times(self.matrix, point.astype(self.matrix.dtype, copy=False))
 
     def transposed(self, values: Array, power: int = 1) -> Array:
         Z = self.matrix if power == 1 else self.matrix * self.matrix
         if power == 4:
             Z = namespace(Z).minimum(Z * Z, largest_power(Z.dtype))
-        return matmul(values.T, Z).T
+        return thin.transposed(Z, values).T
 
     def gram(self, weights: Array) -> Array:
         return gram(self.matrix, weights.astype(self.matrix.dtype, copy=False))
@@ -115,7 +116,7 @@ class Dense(NamedTuple):
     def times(self, point: Array) -> Array:
         Z, point = self.columns, (point.T * self.scale).T
         intercept = point[0] if self.centre is None else point[0] - self.centre @ point[1:]
-        logits = by_logit(Z, point[1:].astype(Z.dtype, copy=False))
+        logits = thin.times(Z, point[1:].astype(Z.dtype, copy=False))
         logits += intercept.astype(Z.dtype)
         if self.centre is not None:
             return logits
@@ -125,7 +126,7 @@ class Dense(NamedTuple):
     def transposed(self, values: Array, power: int = 1) -> Array:
         if power > 1:
             return self.prepared().transposed(values, power)
-        total, rest = column_sums(values), matmul(values.T, self.columns)
+        total, rest = column_sums(values), thin.transposed(self.columns, values)
         if self.centre is not None:
             rest = rest - total.T * self.centre
         return (namespace(rest).concatenate([total.T, rest], axis=-1) * self.scale).T

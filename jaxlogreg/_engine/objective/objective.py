@@ -113,14 +113,19 @@ class Objective(NamedTuple):
         return self.complete(point, total, penalty_hessian)
 
     def penalty(self, point: Array) -> Array:
-        centred = self.basis.centred(self.shaped(point)).T
-        total = (self.l2 * centred * centred).sum() / 2
+        xp = namespace(point, self.l2, self.basis.scale)
+        if self.basis.mix is None:
+            total = xp.vdot(self.spread(self.ridge) * point, point) / 2
+        else:
+            total = (self.l2 * self.basis.centred(self.shaped(point)).T ** 2).sum() / 2
         if self.gauge is not None:
             total += (self.gauge * self.shaped(point).sum(axis=1) ** 2).sum() / 2
-        return total if self.l1 is None else total + (self.l1_weights * abs(point)).sum()
+        return total if self.l1 is None else total + xp.vdot(self.l1_weights, abs(point))
 
     def penalty_gradient(self, point: Array) -> Array:
         """Return that of the smooth terms. It is also their Hessian times the point."""
+        if self.basis.mix is None and self.gauge is None:
+            return self.spread(self.ridge) * point
         slope = self.l2 * self.basis.centred(self.shaped(point)).T * self.basis.scale
         slope = slope if self.basis.mix is None else matmul(slope, self.basis.mix)
         if self.gauge is not None:

@@ -47,6 +47,9 @@ class NotFinite(Query):
 class Distances(Query):
     """Each row's squared length, for `per_row`. It is not finite unless the row is."""
 
+    def block_rows(self, n_bytes: int) -> int:
+        return super().block_rows(n_bytes) // 6 + 1  # Its temporaries are as large as the block.
+
     def __call__(self, Z: Any, rows: Rows) -> Array:
         if isinstance(Z, Whole):
             return (Z.matrix[:, 1:] ** 2).sum(axis=1)

@@ -13,6 +13,7 @@ from jaxlogreg._arrays import (
     plus_diagonal,
     select,
 )
+from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.cholesky import Cholesky, factorize
 from jaxlogreg._engine.objective.derivatives import Evaluation
 from jaxlogreg._engine.objective.design import largest_power
@@ -106,6 +107,7 @@ class _Matrix(NamedTuple):
 
     matrix: Array
     filler: Array
+    blocks: Blocks = Blocks()
 
     def times(self, vector: Array) -> Array:
         return matmul(self.matrix, vector)

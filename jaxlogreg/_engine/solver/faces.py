@@ -5,12 +5,12 @@ press on its walls, solve for the others, which make up the face, and cut the st
 box (Moré and Toraldo, 1991). A coordinate that reaches a wall equals it exactly.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxlogreg._arrays import Array, namespace, select, while_loop
+from jaxlogreg._engine.curvature.blocks import Blocks
 
 CUT = 0.3  # Each try shortens a step that leaves the box to this share of its length,
 MOST_CUTS = 4  # and after so many it stops at the first wall.
@@ -19,6 +19,9 @@ ENOUGH_GAIN = 0.1  # Of what the step would gain if there were no walls.
 
 class Quadratic(Protocol):
     """The Hessian of the smooth terms."""
+
+    @property
+    def blocks(self) -> Blocks: ...
 
     def times(self, vector: Array) -> Array: ...
 
@@ -69,12 +72,14 @@ class _Guess(NamedTuple):
 
     Attributes:
         barred: Coordinates at a wall that the last solution would have taken through it.
+        resting: Those that a cut step has brought to a wall, where they stay until a step is whole.
     """
 
     x: Array
     gradient: Array
     slope: Array
     barred: Array
+    resting: Array
     count: Array
     products: Array
     done: Array
@@ -86,6 +91,7 @@ class _Try(NamedTuple):
     length: Array
     count: Array
     is_good: Array
+    is_cut: Array
 
 
 def minimum(
@@ -105,49 +111,62 @@ def minimum(
 
     def guess(last: _Guess) -> _Guess:
         box = Box.around(last.x, last.slope, l1_weights)
-        face = free & (box.lower < box.upper) & ~last.barred
+        face = free & (box.lower < box.upper) & ~(last.barred | last.resting)
         change, product, products = hessian.solve(face, -last.slope, last.products)
-        new, is_blocked = _within(box, last.x, last.slope, change, product, hessian.times)
+        new, is_blocked = _within(box, last.x, last.slope, change, product, hessian)
         # Where nothing descends, the next guess leaves out what cannot move at all.
-        x, gradient = select(new.is_good, (new.x, last.gradient + new.product), last[:2])
+        moves = hessian.blocks.spread(new.is_good, point)
+        x, gradient = (
+            xp.where(moves, new.x, last.x),
+            last.gradient + xp.where(moves, new.product, 0),
+        )
         slope, products = slope_at(x, gradient), products + new.count
         # A barred coordinate that is still pulled after a null move is rounding error.
         is_pulled = ~face & (slope != 0) & (~last.barred | (abs(new.product) > rounding))
         is_exact = (new.count == 0) & ~is_pulled.any()
-        done = is_exact | (new.is_good & hessian.suffices(slope, products))
-        barred = (last.barred | is_blocked) & ~new.is_good
-        return _Guess(x, gradient, slope, barred, last.count + 1, products, done)
+        done = is_exact | (new.is_good.any() & hessian.suffices(slope, products))
+        is_cut = hessian.blocks.spread(new.is_cut, point)
+        resting = is_cut & moves & (last.resting | (face & (x == 0) & (l1_weights > 0)))
+        resting |= last.resting & ~moves
+        barred = (last.barred | is_blocked) & ~moves
+        return _Guess(x, gradient, slope, barred, resting, last.count + 1, products, done)
 
-    none, slope = np.int32(0), slope_at(point, gradient)
-    first = _Guess(point, gradient, slope, xp.zeros(len(point), bool), none, none, np.False_)
+    zero, none = np.int32(0), xp.zeros(len(point), bool)
+    first = _Guess(point, gradient, slope_at(point, gradient), none, none, zero, zero, np.False_)
     end = while_loop(lambda last: ~last.done & (last.count < most), guess, first)
     return end.x - point, end.slope, end.done, end.products
 
 
 def _within(
-    box: Box, x: Array, slope: Array, change: Array, product: Array, times: Callable[[Array], Array]
+    box: Box, x: Array, slope: Array, change: Array, product: Array, hessian: Quadratic
 ) -> tuple[_Try, Array]:
     """Return as much of a step as descends inside the box, and the coordinates that cannot move."""
-    xp, target = namespace(x, change), x + change
+    xp, blocks, target = namespace(x, change), hessian.blocks, x + change
     wall = xp.minimum(xp.maximum(target, box.lower), box.upper)
     is_outside = wall != target
-    whole = _Try(target, product, x.dtype.type(1), np.int32(0), ~is_outside.any())
-    if xp is np and whole.is_good:
+    is_inside = blocks.least(~is_outside)
+    whole = _Try(
+        target, product, xp.ones_like(is_inside, x.dtype), np.int32(0), is_inside, ~is_inside
+    )
+    if xp is np and is_inside.all():
         return whole, is_outside
     reach = xp.where(is_outside, (wall - x) / change, np.inf)
-    first, gain = reach.min(), -xp.vdot(slope, change) / 2
+    first, gain = xp.minimum(blocks.least(reach), 1), -blocks.dot(slope, change) / 2
 
     def shorter(last: _Try) -> _Try:
         # Up to the first wall the step is sure to descend.
         length = select(last.count < MOST_CUTS, xp.maximum(last.length, first), first)
-        new = xp.where(reach <= length, wall, x + length * change)
-        product = times(new - x)
-        gained = -xp.vdot(slope + product / 2, new - x)
+        length = xp.where(last.is_good, last.length, length)
+        each = blocks.spread(length, x)
+        new = xp.where(reach <= each, wall, x + each * change)
+        product = hessian.times(new - x)
+        gained = -blocks.dot(slope + product / 2, new - x)
         needed = gain * xp.maximum(ENOUGH_GAIN * length, first * (2 - first))
-        is_good = (gained >= needed) | ((length == first) & (first > 0))
-        return _Try(new, product, CUT * length, last.count + 1, is_good)
+        is_good = last.is_good | ((length > 0) & ((gained >= needed) | (length == first)))
+        length = xp.where(is_good, length, CUT * length)
+        return _Try(new, product, length, last.count + 1, is_good, last.is_cut)
 
     def goes_on(last: _Try) -> Array:
-        return ~last.is_good & (last.count < MOST_CUTS + (first > 0))
+        return (~last.is_good & (last.count < MOST_CUTS + (first > 0))).any()
 
     return while_loop(goes_on, shorter, whole), reach == 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlogreg._arrays import Array, cond, has_tracer, namespace, select, when
 from jaxlogreg._engine import policy
+from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients
 from jaxlogreg._engine.curvature.ladder import Rung
 from jaxlogreg._engine.objective.objective import Objective
@@ -27,7 +28,7 @@ PATIENCE = 3  # Steps near the optimum after which rounded products give way to 
 SEARCH_TOL = 1e-10  # About as near as float32 can tell that it has come.
 TRUSTED = 0.02  # A whole Hessian whose step left under this share of the gap needs no products.
 MOST_GAIN = 30  # The most that a last step from such a Hessian is trusted to divide the gap by.
-MOST_GUESSES = 50
+MOST_GUESSES = 50  # At the face, in one step.
 
 
 class Expansion(NamedTuple):
@@ -144,7 +145,7 @@ class Inexact(NamedTuple):
         at = self._position(memory, point, evaluation.gradient, slope, face, size)
         is_proved, change, memory = self._proved(at, memory)
         last = Step(change, np.int32(Status.CONVERGED), memory, np.int32(0))
-        return when(~is_proved, lambda: self._solved(at, memory, curved), last)
+        return when(~is_proved, lambda: self._solved(at, memory, curved, state), last)
 
     def _renewed(
         self, memory: Memory, curved: Callable[[], Any], point: Array, face: Array, size: Array
@@ -216,12 +217,12 @@ class Inexact(NamedTuple):
         ledger = select(is_fresh, memory.ledger, memory.ledger.outdated())
         return is_proved, at.guess * (at.unit * by_hessian), memory._replace(ledger=ledger)
 
-    def _solved(self, at: _Position, memory: Memory, curved: Callable[[], Any]) -> Step:
+    def _solved(
+        self, at: _Position, memory: Memory, curved: Callable[[], Any], state: State
+    ) -> Step:
         xp, point, rung, ledger = namespace(at.point), at.point, memory.rung, memory.ledger
-        eps, rounded = (
-            float(np.finfo(point.dtype).eps),
-            point.astype(self.hessians.dtype, copy=False),
-        )
+        eps = float(np.finfo(point.dtype).eps)
+        rounded = point.astype(self.hessians.dtype, copy=False)
         has_exact_products = point.dtype == self.hessians.dtype and not self.is_search
         near = at.gap <= xp.maximum(self.tol / 4, SEARCH_TOL * 10 if self.is_search else eps**1.5)
         closely = near & has_exact_products & (self.may_be_flat | (memory.near_steps > 0))
@@ -232,16 +233,26 @@ class Inexact(NamedTuple):
         goal = (share * at.energy).astype(at.energy.dtype)
         most = select(closely, MOST_PRODUCTS, policy.most_products(ledger))
 
+        def times() -> Callable[[Array], Array]:
+            return functools.partial(self.hessians.times, curved(), rounded)
+
         if self.l1_weights is None:
             is_trusted = ledger.offer.is_trusted and point.dtype == self.hessians.dtype
             is_trusted &= ~closely & (ledger.is_new() | (at.gap < TRUSTED * memory.gap))
-            x, left, products, is_close = self._smooth(at, rung, curved, goal, most, is_trusted)
+            guess = _corrected(at, rung, state) if ledger.offer.is_trusted else at.guess
+            trusted = guess, TRUSTED * at.energy, np.int32(0), np.False_
+
+            def solved() -> tuple[Array, Array, Array, Array]:
+                end = self._on(self.free, rung, times()).approach(at.right, goal, most, at.guess)
+                # It also ends where it meets negative curvature, and that is no minimum.
+                return end.x, abs(end.energy.sum()), end.products, end.energy.sum() <= goal
+
+            x, left, products, is_close = when(~is_trusted, solved, trusted)
             change = x * at.unit
         else:
-            times = functools.partial(self.hessians.times, curved(), rounded)
             # A face of the L1 term may be flat. The damping fades as the optimum nears.
             damping = xp.clip(at.gap, 1e-24, 1e-4) ** 0.5 * rung.diagonal * (self.l1_weights > 0)
-            hessian = self._on(self.free, rung, times)
+            hessian = self._on(self.free, rung, times())
             model = _Products(hessian, damping.astype(rounded.dtype), at.unit, goal, most)
             change, slope, is_close, products = faces.minimum(
                 model, point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
@@ -286,31 +297,22 @@ class Inexact(NamedTuple):
         memory = Memory(rung, ledger, at.gap, stretch, movement, memory.near_steps + near)
         return Step(change, status, memory, products)
 
-    def _smooth(
-        self,
-        at: _Position,
-        rung: Rung,
-        curved: Callable[[], Any],
-        goal: Array,
-        most: Array,
-        is_trusted: Array,
-    ) -> tuple[Array, Array, Array, Array]:
-        """Return the step for `at.right`, the energy left, the products, and if it met the goal."""
-
-        def solved() -> tuple[Array, Array, Array, Array]:
-            rounded = at.point.astype(self.hessians.dtype, copy=False)
-            hessian = self._on(
-                self.free, rung, functools.partial(self.hessians.times, curved(), rounded)
-            )
-            end = hessian.approach(at.right, goal, most, at.guess)
-            # It also ends where it meets negative curvature, and that is no minimum.
-            return end.x, abs(end.energy), end.products, end.energy <= goal
-
-        return when(~is_trusted, solved, (at.guess, TRUSTED * at.energy, np.int32(0), np.False_))
-
     def _on(self, face: Array, rung: Rung, times: Any) -> ConjugateGradients:
         is_everything = isinstance(face, np.ndarray) and face.all()
-        return ConjugateGradients(times, rung.curvature, None if is_everything else face)
+        blocks = Blocks(self.plan.shape.n_logits if self.plan.in_lanes else 1)
+        return ConjugateGradients(times, rung.curvature, None if is_everything else face, blocks)
+
+
+def _corrected(at: _Position, rung: Rung, state: State) -> Array:
+    """Return the rung's step, after one BFGS update by how the last step changed the gradient."""
+    xp, dtype = namespace(at.point), at.guess.dtype
+    step, change = at.point - state.point, rung.level(at.gradient - state.gradient)
+    step, change = (step / at.unit).astype(dtype), (change / at.unit).astype(dtype)
+    curvature = xp.vdot(step, change)
+    along = xp.vdot(step, at.right) / curvature
+    rest = at.guess - along * rung.curvature.solve(change)
+    corrected = rest + (along - xp.vdot(change, rest) / curvature) * step
+    return select((curvature > 0) & (xp.vdot(corrected, at.right) > 0), corrected, at.guess)
 
 
 class _Products(NamedTuple):
@@ -321,6 +323,10 @@ class _Products(NamedTuple):
     unit: Array
     goal: Array
     most: Array
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.hessian.blocks
 
     def times(self, vector: Array) -> Array:
         size = abs(vector).max() + np.finfo(vector.dtype).tiny

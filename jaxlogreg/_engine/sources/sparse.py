@@ -1,5 +1,6 @@
 """A sparse matrix, which SciPy multiplies on every core."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,10 +19,9 @@ from jaxlogreg._engine.sources.threads import cores, in_threads, shares
 
 LEAST_SHARED = 500_000  # Entries times logits below which a second thread saves nothing.
 MOST_LOGITS = 2**22  # In one part, whose temporaries are a few times this many numbers.
+MOSTLY_USED = 0.85
 MOSTLY_STORED = 0.9  # Such a column, a timestamp say, can be centred at little cost.
-NEARLY_FLAT = (
-    1e-8  # Of the largest eigenvalue of a Gram matrix: below it, half the digits are lost.
-)
+NEARLY_FLAT = 1e-8  # Of a Gram matrix's largest eigenvalue: below it, half the digits are lost.
 
 
 class SparseDesign(NamedTuple):
@@ -143,6 +143,23 @@ class Sparse(InMemory):
     def columns(self, index: Array) -> "Sparse":
         parts = [part.take(index) for part in self._parts]
         return Sparse(parts, self.rows, self.stored_basis.take(index))
+
+    @functools.cached_property
+    def stored_columns(self) -> tuple[np.ndarray, "Sparse"] | None:
+        """The columns that have any entry and a source over them, unless nearly all have."""
+        is_stored = np.zeros(self.shape[1], bool)
+        for part in self._parts:
+            is_stored[part.columns.indices] = True
+        index, place = np.flatnonzero(is_stored), np.cumsum(is_stored, dtype=np.int32) - 1
+
+        def renumbered(X: Any) -> SparseDesign:
+            entries = X.data, place.take(X.indices), X.indptr
+            return SparseDesign.of(sparse.csr_array(entries, (X.shape[0], len(index))))
+
+        if not 0 < len(index) < MOSTLY_USED * self.shape[1]:
+            return None
+        parts = [renumbered(part.columns) for part in self._parts]
+        return index, Sparse(parts, self.rows, self.stored_basis.take(index))
 
     def replace(self, **vectors: Any) -> "Sparse":
         other = Sparse(self._parts, self.rows._replace(**vectors), self.stored_basis)

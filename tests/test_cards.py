@@ -134,8 +134,8 @@ def test_explicit_axes_under_jit_and_grad(x64):
     with jax.set_mesh(mesh):
         value, influence = jax.jit(jax.value_and_grad(slope, 2))(*data)
     assert float(value) == pytest.approx(slope(X, y, None))
-    nudged = slope(X, y, 1 + 1e-6 * (np.arange(120) == 5))
-    assert np.asarray(influence)[5] == pytest.approx((nudged - float(value)) / 1e-6, rel=1e-4)
+    down, up = (slope(X, y, 1 + h * (np.arange(120) == 5)) for h in (-1e-4, 1e-4))
+    assert np.asarray(influence)[5] == pytest.approx((up - down) / 2e-4, rel=1e-4)
 
 
 def test_a_large_x_on_automatic_axes_is_not_gathered(x64):

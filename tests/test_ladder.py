@@ -12,6 +12,7 @@ from support import classes_sample, violation
 import jaxlogreg as jlr
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.costs import Shape
+from jaxlogreg._engine.objective import thin
 from jaxlogreg._engine.solver import exact, faces
 from jaxlogreg._engine.sources.source import Traits
 
@@ -114,4 +115,30 @@ def test_empty_columns_of_a_sparse_matrix_change_nothing(classes):
         *jlr.fit_path(sparse.csr_array(X), y, l2=np.geomspace(9, 1, 8)).models[-1:],
     ):
         assert not model.coef[::2].any()
-        assert violation(model, X, y, l2=1) < 1e-7
+        np.testing.assert_allclose(model.coef, jlr.fit(X, y, l2=1).coef, atol=1e-6)
+
+
+def test_a_lane_is_not_held_up_by_the_walls_of_the_others():
+    X, y = correlated(100, 200, 2)
+    path = jlr.fit_path(X, y, l1=np.geomspace(3, 0.03, 30), cv=3)
+    assert all("beside other penalties" in model.plan for model in path.models)
+    assert max(map(passes, path.models)) < 6000
+    assert violation(path.models[-1], X, y, l1=0.03) < 1e-7
+
+
+@given(st.integers(1, 5000), st.integers(0, 300), st.integers(1, 40), st.sampled_from("CF"))
+def test_thin_products_equal_plain_ones(n, d, logits, order):
+    random = np.random.default_rng(0)
+    X = np.asarray(random.normal(size=(n, d)), order=order)
+    coef, values = random.normal(size=(d, logits)), random.normal(size=(logits, n)).T
+    np.testing.assert_allclose(thin.times(X, coef), X @ coef, atol=1e-10)
+    np.testing.assert_allclose(thin.transposed(X, values), values.T @ X, atol=1e-10)
+
+
+@pytest.mark.parametrize("l2", [0, np.r_[0, np.ones(59)]], ids=["none", "partly"])
+@pytest.mark.parametrize("start", [-60, 60, 2000])
+def test_a_start_far_along_a_separating_direction_is_no_optimum(l2, start):
+    X, y = classes_sample(4000, 60, 2)
+    X[:, 0], y[:3] = np.arange(4000) < 3, 1
+    with pytest.raises(jlr.SeparationError):
+        jlr.fit(X, y, l2=l2, init=start * np.eye(60)[0])

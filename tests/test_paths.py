@@ -150,3 +150,4 @@ def test_a_path_on_raw_polynomials_reaches_each_optimum():
     path = jlr.fit_path(X, y, l1=np.geomspace(1e-2, 1e-8, 8), standardize=True)
     alone = jlr.fit(X, y, l1=1e-8, standardize=True)
     assert path.models[-1].history[-1] == pytest.approx(alone.history[-1], rel=1e-10)
+    np.testing.assert_allclose(path.coef[-1], alone.coef, rtol=1e-4)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, row_sums, select
+from jaxlogreg._engine import policy
 from jaxlogreg._engine.curvature import ladder, rungs
 from jaxlogreg._engine.curvature.ladder import Rung
 from jaxlogreg._engine.objective.derivatives import (
     EachHessian,
     Evaluation,
     Gradient,
+    HessianDiagonal,
     Movement,
     Product,
 )
@@ -42,6 +44,13 @@ def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progres
         has_room = progress.n_iter < limit or progress.value == np.inf
         if not (is_retryable(progress.status) or (progress.status == RUNNING and has_room)):
             break
+        if (
+            precision != "exact"
+            and progress.memory
+            and policy.gives_up(plan, progress.memory.ledger)
+        ):
+            progress = progress._replace(status=np.int32(Status.STALLED))
+            continue
         begun = progress._replace(status=np.int32(RUNNING))
         run = _in_slices if task.source.traits.traceable else _run
         progress = run(plan, precision, task, begun, min(limit, progress.n_iter + plan.steps))
@@ -159,6 +168,7 @@ def _inexact(
         may_be_flat=objective.unpenalised[..., 1:].any(),
         is_search=precision == "search",
         last=last if last is not None and last.rung.point.dtype == hessians.dtype else None,
+        flattest=1.0 if last is None else float(last.rung.flattest),
     )
     return steps, evaluate
 
@@ -186,6 +196,13 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
     def movement(rows: Any, point: Array, step: Array) -> Array:
         return objective.ask(rows, Movement, point, step)
 
+    def is_flat(rows: Any, point: Array) -> Array:
+        diagonal = objective.ask(rows, HessianDiagonal, point)[1].reshape(
+            len(objective.basis.scale), -1
+        )
+        is_faint = (diagonal <= 100 * np.finfo(point.dtype).eps * diagonal[0]).any(axis=1)
+        return (is_faint & objective.unpenalised)[1:].any()
+
     def buy(
         offer: Offer, all_rows: Callable[[], Any], point: Array, face: Array, size: Array
     ) -> Rung:
@@ -200,4 +217,6 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
             size = size * float(np.finfo(np.float64).eps / np.finfo(dtype).eps)
         return ladder.buy(offer, objective, rows, point, face, size)
 
-    return Hessians(dtype, curved, times, movement, buy, functools.partial(movement, sample))
+    return Hessians(
+        dtype, curved, times, movement, is_flat, buy, functools.partial(movement, sample)
+    )

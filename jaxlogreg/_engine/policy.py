@@ -42,6 +42,7 @@ FEW_COLUMNS = 200  # A working set would soon hold them all.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
 
+NEWTON_STEPS = 10  # About as many as Newton's method would take.
 STALE = 1e-3  # Curvature that was bought at a larger relative gap has changed since.
 LANES = 32  # More gain nothing in a matrix product, and differ more in their working sets.
 LEAST_LANES = 8  # Fewer are as quick one at a time.
@@ -354,6 +355,7 @@ class Ledger(NamedTuple):
         since: Spent since then; infinite if a purchase is due whatever it costs.
         rate: What one step has lately multiplied the gap by.
         gap: The relative gap that is expected now, and `gap_then` at that purchase.
+        before: What of `spent` went on earlier fits of a path.
     """
 
     offer: Offer
@@ -362,10 +364,13 @@ class Ledger(NamedTuple):
     rate: Array
     gap: Array
     gap_then: Array
+    before: Array
 
     @classmethod
     def first(cls, plan: Plan, dtype: np.dtype) -> "Ledger":
-        return cls(plan.offer or Offer("diagonal", 0, 0), *np.array([0, np.inf, 0.5, 1, 1], dtype))
+        return cls(
+            plan.offer or Offer("diagonal", 0, 0), *np.array([0, np.inf, 0.5, 1, 1, 0], dtype)
+        )
 
     def to_come(self, tol: Array) -> Array:
         """Return what the steps still needed would cost at the present rate."""
@@ -380,7 +385,7 @@ class Ledger(NamedTuple):
         return self._replace(since=self.since + np.inf)
 
     def for_another_fit(self) -> "Ledger":
-        return self._replace(gap=self.gap * 0 + STALE, gap_then=self.gap * 0 + 1)
+        return self._replace(gap=self.gap * 0 + STALE, gap_then=self.gap * 0 + 1, before=self.spent)
 
     def after_buying(self, offer: Offer) -> "Ledger":
         return self._replace(offer=offer, since=0 * self.spent, gap_then=self.gap)
@@ -389,13 +394,8 @@ class Ledger(NamedTuple):
         xp, count = namespace(products, contraction), (products + 1).astype(self.spent.dtype)
         cost = count * (1 + self.offer.burden)
         rate = xp.minimum(contraction ** (1 / xp.maximum(count - 1, 1)), 0.97).astype(count.dtype)
-        return Ledger(
-            self.offer,
-            self.spent + cost,
-            self.since + cost,
-            rate,
-            gap.astype(count.dtype),
-            self.gap_then,
+        return self._replace(
+            spent=self.spent + cost, since=self.since + cost, rate=rate, gap=gap.astype(count.dtype)
         )
 
 
@@ -463,9 +463,9 @@ def gives_up(plan: Plan, ledger: Ledger) -> Array:
         return ledger.spent > 100 * MOST_STEPS
     if plan.offer is not None:
         return ledger.spent > 10 * MOST_STEPS
-    if plan.samples is not None:  # No rung is then better than the sample, which may mislead.
-        return ledger.spent * plan.shape.product() > 8 * plan.shape.exact_step()
-    return 10 * plan.shape.exact_step() < ledger.since * plan.shape.product() < math.inf
+    return (
+        ledger.spent - ledger.before
+    ) * plan.shape.product() > NEWTON_STEPS * plan.shape.exact_step()
 
 
 def _available_rows(plan: Plan) -> int:

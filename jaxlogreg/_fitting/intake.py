@@ -149,7 +149,7 @@ def in_memory(
         given.rows._replace(y=encode(given.rows.y, given.rows.weight)),
         given.columns.names,
     )
-    X = rows.X if len(rows.y) else np.zeros((0, n_columns))
+    X: Any = rows.X if len(rows.y) else np.zeros((0, n_columns))
     if sparse.issparse(X):
         require_finite("X", X, names)
         if X.nnz >= MOSTLY_FULL * math.prod(X.shape):

@@ -22,15 +22,15 @@ from jaxlogreg._engine.solver.newton import Step
 from jaxlogreg._engine.solver.state import State
 
 EARLY_STEPS = 15  # Most fits have ended by then.
-FAR = 1e-4  # A relative gap above which a step along a face is damped,
-FAR_GUESSES = 10  # and is taken as it is after so many guesses at the face.
+FAR = 1e-4  # A relative gap above which a step along a face is damped.
 
 
 class Memory(NamedTuple):
-    """A bound on how far the last step moved any logit, and its relative decrease."""
+    """A bound on how far the last step moved any logit, its relative decrease, and its number."""
 
     movement: Array
     decrease: Array
+    number: Array
 
 
 class Exact(NamedTuple):
@@ -53,7 +53,7 @@ class Exact(NamedTuple):
     by_own_curvature: bool = False
 
     def start(self, point: Array) -> Memory:
-        return Memory(*namespace(point).full(2, np.inf, point.dtype))
+        return Memory(*namespace(point).array([np.inf, np.inf, 0], point.dtype))
 
     def step(self, state: State, evaluation: Evaluation) -> Step:
         point, (value, gradient, hessian, fourth_moments) = state.trial, evaluation
@@ -64,15 +64,15 @@ class Exact(NamedTuple):
         else:
             change, is_solved, factor = self._along_faces(state, evaluation, size)
         slope = xp.vdot(gradient, change) + faces.l1_rise(self.l1_weights, point, point + change)
-        decrease = -slope / size
+        decrease, number = -slope / size, state.memory.number + 1
         if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
-            return Step(change, proof.status(False, False), Memory(np.inf, decrease))
+            return Step(change, proof.status(False, False), Memory(np.inf, decrease, number))
         movement, is_regular = _movement(fourth_moments, change), factor.is_regular()
         is_close = proof.is_close(self.tol, decrease, movement, state.memory.movement)
         # A flat direction with a slope is only a poor start; one without is the end.
         is_flat = ~is_regular & proof.is_exhausted(decrease)
         status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
-        return Step(change, status, Memory(movement, decrease))
+        return Step(change, status, Memory(movement, decrease, number))
 
     def _along_faces(
         self, state: State, evaluation: Evaluation, size: Array
@@ -87,16 +87,16 @@ class Exact(NamedTuple):
         square, slope = whole.unit**2, faces.steepest_slope(point, gradient, self.l1_weights)
         # Far off, a long run in a flat direction would cost many factorisations.
         is_far = xp.vdot(slope, slope / square) > FAR * size
-        caution = is_far * abs(slope).max() / 3 * (0.75**state.n_iter).astype(point.dtype)
+        caution = is_far * abs(slope).max() / 3 * 0.75**state.memory.number
         # Later, damping only keeps rounding error from wandering. But while late steps still gain,
         # a direction that looks flat is merely dwarfed by an outlier.
-        may_wander = (state.n_iter < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)
+        may_wander = (state.memory.number < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)
         # Unpenalised coordinates get none of it, since it would hide their run to infinity.
         damping = 2 * whole.damping * square + is_penalised * (
             eps**0.7 * may_wander * square + caution
         )
         model = _Matrix(plus_diagonal(hessian, damping.astype(point.dtype)), square)
-        free, most = xp.ones(len(point), bool), select(is_far, FAR_GUESSES, 100 + 2 * len(point))
+        free, most = xp.ones(len(point), bool), 100 + 2 * len(point)
         change, _, is_solved, _ = faces.minimum(model, point, gradient, self.l1_weights, free, most)
         block = factorize(model.block(self.unpenalised, hessian), size)
         return change, is_solved & ~is_far, block

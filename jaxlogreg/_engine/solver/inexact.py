@@ -43,9 +43,11 @@ class Hessians(NamedTuple):
     """All that steps can ask about the Hessian. Vectors are in `dtype`.
 
     Attributes:
-        curved: Takes a point, and returns rows for the next three.
+        curved: Takes a point, and returns rows for the next four.
         times: Takes those rows, the point and a vector.
         movement: Takes those rows, the point and a step. Returns the most that any logit moves.
+        is_flat: Takes those rows and the point. Returns whether an unpenalised column has lost all
+            its curvature, as after a long step in a separating direction.
         buy: Takes an offer, a function that returns those rows, the point, its face and its size.
         drift: Takes the point where a rung was bought and a step, as `movement` for its rows.
     """
@@ -54,6 +56,7 @@ class Hessians(NamedTuple):
     curved: Callable[[Array], Any]
     times: Callable[[Any, Array, Array], Array]
     movement: Callable[[Any, Array, Array], Array]
+    is_flat: Callable[[Any, Array], Array]
     buy: Callable[[Offer, Callable[[], Any], Array, Array, Array], Rung]
     drift: Callable[[Array, Array], Array]
 
@@ -109,6 +112,7 @@ class Inexact(NamedTuple):
         tol: As in `Exact`, like `floor`.
         is_search: Whether evaluations are rounded too. Then no proof is made.
         last: The memory of a run that this one goes on from, if any.
+        flattest: As a rung of the run before found it. A cheaper rung must not forget that.
     """
 
     plan: Plan
@@ -121,6 +125,7 @@ class Inexact(NamedTuple):
     may_be_flat: Array
     is_search: bool
     last: Memory | None
+    flattest: float
 
     def start(self, point: Array) -> Memory:
         unknown, one = point.dtype.type(np.inf), point.dtype.type(1)
@@ -158,6 +163,8 @@ class Inexact(NamedTuple):
 
         def bought() -> tuple[Rung, Ledger]:
             rung = self.hessians.buy(offer, curved, point, face, size.astype(point.dtype))
+            if offer.rung == "diagonal" and self.flattest < 1:
+                rung = rung._replace(flattest=min(rung.flattest, self.flattest))
             return rung, ledger.after_buying(offer)
 
         is_due = policy.is_due(self.plan, ledger, offer, self.tol)
@@ -212,7 +219,9 @@ class Inexact(NamedTuple):
         drift, movement = when(by_hessian, movements, xp.zeros(2, at.gap.dtype))
         # A logit that has moved by less than 1 has kept its curvature to within a factor of e.
         is_fresh, movement = drift < 1, movement * at.unit
-        is_close = is_fresh & (movement < proof.SAFE_MOVEMENT) & (movement**4 <= self.tol)
+        # This Hessian is not the point's own, so the step leaves a share of its movement.
+        is_short = (movement**4 <= self.tol) & (movement**2 <= proof.SLACK * self.tol)
+        is_close = is_fresh & is_short & (movement < proof.SAFE_MOVEMENT)
         is_proved = is_small & select(rung.is_regular, is_close, ~self.may_be_flat)
         ledger = select(is_fresh, memory.ledger, memory.ledger.outdated())
         return is_proved, at.guess * (at.unit * by_hessian), memory._replace(ledger=ledger)
@@ -251,7 +260,9 @@ class Inexact(NamedTuple):
             change = x * at.unit
         else:
             # A face of the L1 term may be flat. The damping fades as the optimum nears.
-            damping = xp.clip(at.gap, 1e-24, 1e-4) ** 0.5 * rung.diagonal * (self.l1_weights > 0)
+            # In a step that may end the fit it would hide a long way to go, and so is next to none.
+            fading = select(closely, eps**0.8, xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
+            damping = fading * rung.diagonal * (self.l1_weights > 0)
             hessian = self._on(self.free, rung, times())
             model = _Products(hessian, damping.astype(rounded.dtype), at.unit, goal, most)
             change, slope, is_close, products = faces.minimum(
@@ -265,9 +276,7 @@ class Inexact(NamedTuple):
         after = gap * xp.maximum(contraction, gap)
 
         movement = when(
-            closely,
-            lambda: self.hessians.movement(self.hessians.curved(point), point, change),
-            point.dtype.type(np.inf),
+            closely, lambda: self._movement(memory, point, change), point.dtype.type(np.inf)
         )
         if self.is_search:
             is_over = (at.excess * after <= at.gap / 2) | (after <= SEARCH_TOL)
@@ -281,8 +290,11 @@ class Inexact(NamedTuple):
                 xp.maximum(movement, of_light),
                 near & (of_light**4 <= proof.SLACK * self.tol),
             )
-            is_optimum = is_close & proof.is_close(
-                proof.SLACK * self.tol, decrease, movement, memory.movement
+            is_stale = (ledger.since == np.inf) & self.may_be_flat
+            is_optimum = (
+                is_close
+                & ~is_stale
+                & proof.is_close(proof.SLACK * self.tol, decrease, movement, memory.movement)
             )
             # On separated data each step adds about 1 to some margins, for ever less gain.
             is_flat = closely & self.may_be_flat & (movement >= proof.SAFE_MOVEMENT)
@@ -296,6 +308,17 @@ class Inexact(NamedTuple):
         stretch = xp.clip(gap / at.gap, 1, proof.SLACK)
         memory = Memory(rung, ledger, at.gap, stretch, movement, memory.near_steps + near)
         return Step(change, status, memory, products)
+
+    def _movement(self, memory: Memory, point: Array, change: Array) -> Array:
+        """Return the most that a step moves any logit; infinity if a direction may be flat."""
+        rows = self.hessians.curved(point)
+        movement = self.hessians.movement(rows, point, change)
+        if not self.plan.request.n_unpenalised:
+            return movement
+        is_flat = self.hessians.is_flat(rows, point)
+        if self.plan.needs_hessian and not self.plan.request.transformed:
+            is_flat |= ~memory.rung.is_regular  # Newton's method will decide.
+        return select(is_flat, point.dtype.type(np.inf), movement)
 
     def _on(self, face: Array, rung: Rung, times: Any) -> ConjugateGradients:
         is_everything = isinstance(face, np.ndarray) and face.all()

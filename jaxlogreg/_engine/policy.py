@@ -22,6 +22,7 @@ from jaxlogreg._engine.sources.source import Traits
 MOST_PARAMETERS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
 MOST_RUNG_ENTRIES = 2**27  # In the matrices of any rung below Newton's method: 512 MiB.
 MOST_KEPT_LOGITS = 2**24  # The rows' Hessians are kept if they are so few, or far fewer than X.
+MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it needs more.
 ALWAYS_COPIED = 200 * 10**6  # Bytes. A larger X that is tall enough to sample is not copied.
 MOST_UNPENALISED = 2500  # Columns of a wide fit that are searched for aliases: a few seconds.
 
@@ -422,7 +423,10 @@ def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
         fixed, with_one = (_priced(plan, rung, rows, width).cost for rows in (0, 1))
         rows = (seconds / shape.product() - fixed) / (with_one - fixed)
         enough = max(ENOUGH_ROWS * p + 2000, 1 / (with_one - fixed))
-        return _priced(plan, rung, min(max(int(min(rows, enough)) - 1, least), available), width)
+        rows = min(rows, enough)
+        if plan.samples is None and rows < available:  # Some are copied, and all are read in place.
+            rows = min(rows, MOST_DRAWN / p / (4 if rung == "diagonal" else 1))
+        return _priced(plan, rung, min(max(int(rows) - 1, least), available), width)
 
     if plan.needs_hessian and (ledger.gap < STALE or ledger.offer.rung == "whole"):
         return afforded("whole", ROWS_PER_PARAMETER * p)

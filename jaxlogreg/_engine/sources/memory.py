@@ -108,7 +108,10 @@ class Curved:
         return Curved([blocks], self._design_of)
 
     def _drawn(self, hessians: Any, size: int) -> "Curved | None":
-        index, boost = chosen(abs(hessians.trace), size)
+        importance = abs(hessians.trace)
+        if size >= len(importance) or not 0 < importance.sum() < np.inf:
+            return None
+        index, boost = chosen(importance, size)
         if (design := self._design_of(index)) is None:
             return None
         own = type(hessians)(*(part[index] for part in hessians)).scaled(boost)

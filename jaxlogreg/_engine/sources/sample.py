@@ -1,7 +1,7 @@
 """Samples of a large table. They choose the start and the preconditioner, never the answer."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,10 +54,8 @@ def rate_for(importance: Array, size: int) -> Array:
     return rate
 
 
-def chosen(importance: np.ndarray, size: int) -> tuple[Any, np.ndarray]:
+def chosen(importance: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return about `size` rows by their importance, and how many rows each stands for."""
-    if size >= len(importance) or not 0 < importance.sum() < np.inf:
-        return slice(None), np.broadcast_to(importance.dtype.type(1), len(importance))
     chance = rate_for(importance, size) * importance
     index = np.flatnonzero(_uniform(importance, size) < chance)
     return index, 1 / np.minimum(chance[index], 1)

@@ -154,7 +154,7 @@ class Dense(NamedTuple):
         if xp is not np:
             Z = (X * scale[1:]).clip(-limit, limit)
             return xp.concatenate([xp.full((len(Z), 1), scale[0]), Z], axis=1)
-        Z = np.empty((len(X), len(scale)), X.dtype, "F" if np.isfortran(X) else "C")
+        Z = np.empty((len(X), len(scale)), X.dtype, "F" if X.flags.fnc else "C")
         Z[:, 0] = 1
         np.subtract(X, 0 if self.centre is None else self.centre.astype(X.dtype), out=Z[:, 1:])
         Z *= scale

@@ -161,7 +161,7 @@ class Host(InMemory):
             return self._float32_copies[0][1]
         X, (n, d), limit = self.rows.X, self.shape, largest_entry(np.float32)
         # NumPy is slow along a short last axis.
-        Z = np.empty((n, d + 1), np.float32, "F" if np.isfortran(X) or d < 16 else "C")
+        Z = np.empty((n, d + 1), np.float32, "F" if X.flags.fnc or d < 16 else "C")
         centre = basis.centre.astype(np.float32 if X.dtype == np.float32 else np.float64)
         scale, has_junk = basis.scale.astype(np.float32), not self.rows.weight.all()
 
@@ -190,7 +190,7 @@ class Host(InMemory):
 
     def _in_slices(self, work: Callable[[slice], object], width: int) -> None:
         size = FILL_ENTRIES // (width + 1) + 1
-        size = max(size, 2048) if np.isfortran(self.rows.X) else size
+        size = max(size, 2048) if self.rows.X.flags.fnc else size
 
         def each(run: range) -> None:
             for first in run[::size]:

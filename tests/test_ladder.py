@@ -87,6 +87,14 @@ def test_the_faces_end_on_the_optimality_conditions(seed, size, correlation):
     assert (abs(slope) <= weights + 1e-7).all()
 
 
+def test_alike_columns_enter_a_lasso_a_few_at_a_time():
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(60, 1)) + 0.01 * random.normal(size=(60, 300)), np.arange(60) % 3
+    model = jlr.fit(X, y, l1=0.3)
+    assert violation(model, X, y, l1=0.3) < 1e-9
+    assert passes(model) < 300
+
+
 def test_a_mostly_full_sparse_matrix_is_fitted_as_a_dense_one(monkeypatch):
     monkeypatch.undo()
     X, y = classes_sample(400, 30, 3)

@@ -66,6 +66,12 @@ def test_float32_is_right_or_asks_for_float64(name):
         assert np.isnan(model.coef).all()
 
 
+def test_a_tall_table_of_nearly_equal_columns(x64):
+    X, y = sample(50_000)
+    X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
+    np.testing.assert_allclose(estimates(jax.jit(jlr.fit)(X, y)), estimates(jlr.fit(X, y)), 1e-6)
+
+
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("name", ["complete", "rare level", "reference level", "combination"])
 def test_separation_is_a_status_and_is_found_soon(name, wide):

@@ -78,11 +78,6 @@ def _run(
     plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Array
 ) -> Progress:
     given, last, progress = progress, progress.memory, progress._replace(memory=None, offer=None)
-    if has_tracer(progress.point) and precision != "exact":
-        # A traced basis has a mix even when that is the identity.
-        task = task._replace(
-            objective=task.objective._replace(basis=task.objective.basis.unmixed())
-        )
     if precision == "exact":
         steps, evaluate = _exact(plan, task)
     else:

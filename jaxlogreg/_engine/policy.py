@@ -16,14 +16,13 @@ import numpy as np
 from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._engine import costs
 from jaxlogreg._engine.costs import Shape
-from jaxlogreg._engine.sources.source import Traits
+from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
 
 # Limits of memory.
 MOST_PARAMETERS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
 MOST_RUNG_ENTRIES = 2**27  # In the matrices of any rung below Newton's method: 512 MiB.
 MOST_KEPT_LOGITS = 2**24  # The rows' Hessians are kept if they are so few, or far fewer than X.
 MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it needs more.
-ALWAYS_COPIED = 200 * 10**6  # Bytes. A larger X that is tall enough to sample is not copied.
 MOST_UNPENALISED = 2500  # Columns of a wide fit that are searched for aliases: a few seconds.
 
 # What each thing is worth, in steps of conjugate gradients.
@@ -39,14 +38,28 @@ SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting samples repays only a deare
 LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
 FEW_PARAMETERS = 256  # A compiled fit of so few forms their Hessian, and so finds every alias.
 
-FEW_COLUMNS = 200  # A working set would soon hold them all.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
 
 NEWTON_STEPS = 10  # About as many as Newton's method would take.
 STALE = 1e-3  # Curvature that was bought at a larger relative gap has changed since.
+SAMPLE_TOL = 1e-5  # The optimum of a sample, or of too few columns, is further off than this.
+LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
+MOSTLY_FULL = 0.25  # Then a dense copy takes about as much room as a sparse fit's own copies.
+
+# Working sets of columns.
+FEW_COLUMNS = 200  # A working set would soon hold them all.
+LEAST_ADDED = 100  # So few cost less than the pass over all that another round needs.
+RUNNER_UP = 0.9  # A column pulled by this share of its l1 may well be wanted once others move.
+MOST_COPIED = 1 / 3  # Of the columns of a large X: with their float32 copy, half its size.
+
+# The fits of a path. Some are anchors, which are fitted roughly so that the others start between.
 LANES = 32  # More gain nothing in a matrix product, and differ more in their working sets.
 LEAST_LANES = 8  # Fewer are as quick one at a time.
+ANCHOR_SPACING = 8  # The penalty of an automatic grid falls by a third.
+ANCHOR_LANES = 12  # So few cost a pass little more than one does.
+MOST_ANCHORS = 4  # Fitted at once. A further one would start too far from its optimum.
+ANCHOR_TOL = 1e-4  # Less than what interpolating between them loses.
 # Newton needs about 30 steps to recognise separation, and 2.3 more for each power of ten in an
 # outlier. An ordinary fit takes fewer than 10.
 MOST_STEPS = 200
@@ -249,6 +262,25 @@ def lanes(plan: Plan, n_fits: int) -> int:
     is_plain = plan.shape.n_logits == 1 and plan.request.n_unpenalised == 0
     is_plain &= not plan.traits.traceable and plan.samples is None and plan.coordinates != "span"
     return LANES if is_plain and n_fits >= LEAST_LANES else 1
+
+
+def anchors(n_penalties: int, n_sets: int) -> list[np.ndarray]:
+    """Return the positions of a path's anchors, in the groups that are fitted side by side."""
+    positions = np.unique(np.r_[0:n_penalties:ANCHOR_SPACING, n_penalties - 1])
+    size = min(max(ANCHOR_LANES // n_sets, 1), MOST_ANCHORS)
+    return [positions[first : first + size] for first in range(0, len(positions), size)]
+
+
+def working_set(plan: Plan, pull: np.ndarray) -> np.ndarray:
+    """Return the next one, given each column's slope over its l1, or infinity if it must stay."""
+    n, d, _, _ = plan.shape
+    kept = int(np.count_nonzero(pull == np.inf))
+    # At most double the set, so that it stays near the size that is needed.
+    count = min(int(np.count_nonzero(pull > RUNNER_UP)), kept + max(kept, LEAST_ADDED))
+    most = MOST_COPIED if 8 * n * d > ALWAYS_COPIED else 2 * MOST_COPIED
+    chosen = np.full(d + 1, count > most * (d + 1) and not plan.traits.sparse)
+    chosen[np.argsort(-pull)[:count]] = True
+    return chosen
 
 
 def in_lanes(plan: Plan, n_lanes: int, is_rough: bool) -> Plan:

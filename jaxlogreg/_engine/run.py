@@ -7,11 +7,11 @@ import numpy as np
 from jaxlogreg._arrays import Array, compiled
 from jaxlogreg._engine import policy, survey, working_set
 from jaxlogreg._engine.descent import descend
-from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.policy import SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Task
 from jaxlogreg._engine.solver.loop import Progress
 from jaxlogreg._engine.span import Span
-from jaxlogreg._engine.start import SAMPLE_TOL, settled, start
+from jaxlogreg._engine.start import settled, start
 from jaxlogreg._status import Status
 
 NO_LIMIT = 2**30

@@ -8,11 +8,10 @@ from jax.custom_batching import custom_vmap
 
 from jaxlogreg._arrays import Array, cholesky, cholesky_solve, has_tracer, namespace, select
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.policy import SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Problem, Task
 
 WILD = 3  # A start whose objective is this many times that of no start at all is dropped.
-SAMPLE_TOL = 1e-5  # A sample's optimum, or a pool's, is further than this from the one wanted.
 MOST_UNDAMPED = 12
 
 

@@ -6,16 +6,11 @@ from jaxlogreg._arrays import Array
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.descent import descend
-from jaxlogreg._engine.policy import ALWAYS_COPIED, Plan
+from jaxlogreg._engine.policy import RUNNER_UP, SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Task
 from jaxlogreg._engine.solver.loop import Progress
 from jaxlogreg._engine.solver.state import RUNNING, is_retryable
 from jaxlogreg._status import Status
-
-LEAST_ADDED = 100  # Columns. So few cost less than the pass over all that another round needs.
-RUNNER_UP = 0.9  # A column pulled by this share of its l1 may well be wanted once others move.
-MOST_COPIED = 1 / 3  # Of the columns of a large X: with their float32 copy, half its size.
-ROUGH_TOL = 1e-5  # Enough to show which columns are still missing.
 
 
 def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
@@ -42,22 +37,17 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progre
         if not breaking and tol == task.tol:
             return progress._replace(memory=None)
         if breaking:
-            # At most double the set, so that it stays near the size that is needed.
-            pull[chosen] = np.inf
-            kept = int(np.count_nonzero(pull == np.inf))
-            count = min(int(np.count_nonzero(pull > RUNNER_UP)), kept + max(kept, LEAST_ADDED))
-            chosen[np.argsort(-pull)[:count]] = True
+            chosen = policy.working_set(plan, np.where(chosen, np.inf, pull))
             progress = progress._replace(memory=None)
             part = columns = None  # So that the last copy is gone before the next is made.
-            most = MOST_COPIED if 8 * n * d > ALWAYS_COPIED else 2 * MOST_COPIED
-            if chosen.mean() > most and not task.source.traits.sparse:
+            if chosen.all():
                 return solved(task, progress)._replace(memory=None)
             index = np.flatnonzero(chosen[1:])
             columns = task.source.columns(index)
             part = task._replace(objective=objective.take(index), source=columns, fine=None)
         assert part is not None
         all_taken = not (pull[~chosen] > RUNNER_UP).any()
-        tol = task.tol if all_taken or not breaking else max(task.tol, ROUGH_TOL)
+        tol = task.tol if all_taken or not breaking else max(task.tol, SAMPLE_TOL)
         entries = objective.spread(chosen)
         end = solved(part._replace(tol=tol), progress._replace(point=progress.point[entries]))
         point = np.zeros(len(entries))

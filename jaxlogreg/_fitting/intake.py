@@ -11,6 +11,7 @@ from scipy import sparse
 
 from jaxlogreg._arrays import Array
 from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._engine.policy import MOSTLY_FULL
 from jaxlogreg._engine.solver.choices import GradientAscent
 from jaxlogreg._engine.sources import hosts, placement
 from jaxlogreg._engine.sources.finite import require_finite
@@ -23,8 +24,6 @@ from jaxlogreg._input import batches, inputs, labels, on_device, tables
 from jaxlogreg._input.batches import Stream
 from jaxlogreg._input.tables import Arrays, Columns
 from jaxlogreg._precision import cpu
-
-MOSTLY_FULL = 0.25  # Then a dense copy takes about as much room as a sparse fit's own copies.
 
 
 class Data(NamedTuple):

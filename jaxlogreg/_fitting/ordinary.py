@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.objective.derivatives import Gradient
-from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.policy import LARGE_FACTOR, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
 from jaxlogreg._engine.separation import can_separate, infinite_columns
@@ -22,7 +22,6 @@ from jaxlogreg._fitting.optimizers import View, estimator
 from jaxlogreg._fitting.solve import solve
 from jaxlogreg._status import ConvergenceError, SeparationError, Status
 
-LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
 CUSTOM_HINT = (
     " Your loss may have no finite minimum on these data, as when the classes are separated, or "
     "may not be finite and twice differentiable at the logits reached."

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxlogreg._fitting.ordinary import LARGE_FACTOR, solving
+from jaxlogreg._engine.policy import LARGE_FACTOR
+from jaxlogreg._fitting.ordinary import solving
 from jaxlogreg._inference import covariance
 from jaxlogreg._inference.aliases import Aliases
 from jaxlogreg._inference.method import Method

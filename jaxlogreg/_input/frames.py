@@ -20,6 +20,7 @@ from jaxlogreg._status import listed, nearest_or_all
 
 __all__ = ["Frame", "Term", "is_frame", "is_index_name", "require_one_spelling"]
 
+FEW_ROWS = 1000  # Taking a column of so few out of a frame takes longer than copying it.
 INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
@@ -160,6 +161,8 @@ class Frame:
         with np.errstate(all="ignore"):
             if X is not None and np.isfinite(X.sum()):
                 return X
+        if len(self) <= FEW_ROWS:
+            self._read_together(terms)
         columns = self._all_coded(terms, kept, kept if counted is None else counted)
         return coding.matrix(terms, columns, len(self), may_be_sparse) if X is None else X
 
@@ -189,6 +192,13 @@ class Frame:
                 values = [stand_in if level is None else level for level in levels]
                 self._read[term.name] = cells._replace(values=values)
         return {name: count for name, count in counts.items() if count}
+
+    def _read_together(self, terms: Sequence[Term]) -> None:
+        schema = self._frame.schema
+        unread = (term for term in terms if term.levels is None and term.name not in self._read)
+        doubles = [t for t in unread if schema.get(self._labels.get(t.name, "")) == nw.Float64]
+        if (X := self._floats(doubles)) is not None:
+            self._read.update((term.name, X[:, j]) for j, term in enumerate(doubles))
 
     def _floats(self, terms: Sequence[Term]) -> np.ndarray | None:
         """Return the columns in one reading, if all hold floats. For pandas that is no copy."""

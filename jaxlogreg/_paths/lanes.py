@@ -14,17 +14,12 @@ from jaxlogreg._engine.likelihoods.side_by_side import SideBySide
 from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import AtPoint
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.policy import ANCHOR_TOL, Plan
 from jaxlogreg._engine.problem import Task
 from jaxlogreg._engine.run import NO_LIMIT, minimise
 from jaxlogreg._engine.solver.loop import Progress
 from jaxlogreg._engine.ties import Ties
 from jaxlogreg._status import Status
-
-ANCHOR_SPACING = 8  # Between rough fits. The penalty of an automatic grid falls by a third.
-ANCHOR_LANES = 12  # So few cost a pass little more than one does.
-MOST_ANCHORS = 4  # Fitted at once. A further one would start too far from its optimum.
-ANCHOR_TOL = 1e-4  # Less than what interpolating between them loses.
 
 
 class Fit(NamedTuple):
@@ -79,11 +74,9 @@ class Lanes:
     def fitted(self, start: np.ndarray, n_lanes: int) -> list[Fit] | None:
         """Return the fits, or None if any of them needs more care than it can be given here."""
         count, sets, _ = self._l2.shape
-        anchors = np.unique(np.r_[0:count:ANCHOR_SPACING, count - 1])
-        rough = [np.tile(start, (1, sets, 1))]
-        size = min(max(ANCHOR_LANES // sets, 1), MOST_ANCHORS)
-        for first in range(0, len(anchors), size):
-            some = anchors[first : first + size]
+        groups, rough = policy.anchors(count, sets), [np.tile(start, (1, sets, 1))]
+        anchors = np.concatenate(groups)
+        for some in groups:
             _, end = self._solved(some, rough[-1][[-1] * len(some)], is_rough=True)
             rough.append(self._by_fit(end.point))
         shares = np.array([np.interp(range(count), anchors, unit) for unit in np.eye(len(anchors))])

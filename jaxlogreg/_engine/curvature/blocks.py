@@ -28,3 +28,18 @@ class Blocks(NamedTuple):
         if self.number == 1:
             return values
         return values[None].repeat(len(like) // self.number, axis=0).ravel()
+
+    def count(self, mask: Array) -> Array:
+        if self.number == 1:
+            return namespace(mask).count_nonzero(mask)
+        return mask.reshape(-1, self.number).sum(axis=0)
+
+    def largest(self, values: Array, count: Array) -> Array:
+        """Return where each block has its `count` largest values, of those that are above 0."""
+        xp, is_positive = namespace(values, count), values > 0
+        if xp is np and np.all(self.count(is_positive) <= count):
+            return is_positive
+        by_block = values.reshape(-1, self.number)
+        rank = xp.maximum(len(by_block) - count, 0)
+        least = xp.sort(by_block, axis=0)[rank, np.arange(self.number)]
+        return is_positive & (by_block >= least).ravel()

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, matmul, namespace, triangular_solve
-from jaxlogreg._engine.objective.design import Dense, Whole, largest_entry
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, triangular_solve
+from jaxlogreg._engine.objective.design import Dense, Design, Mixed, Whole, largest_entry
 
 NEAR_ORIGIN = 16  # A column within so many spreads of 0 loses about a digit if it is not centred.
 
@@ -55,21 +55,18 @@ class Basis(NamedTuple):
             self.mix is None and (abs(self.centre) * self.scale[1:]).max(initial=0) <= NEAR_ORIGIN
         )
 
-    def design(self, X: Array, dtype: Any = None) -> Dense | Whole:
+    def design(self, X: Array, dtype: Any = None) -> Design:
         """Return the rows' z, to be multiplied in `dtype`; by default the basis's own."""
         dtype = np.dtype(dtype or self.scale.dtype)
         # Centring comes first: folded into the coefficients, it would cancel their digits. The
         # centre is a value of the column, so the type of X holds it exactly.
         exact = dtype if X.dtype.itemsize <= dtype.itemsize else self.scale.dtype
         centred = Dense(self.scale, X - self.centre.astype(exact))
-        if self.row_mix is None and exact == dtype:
-            return centred
-        Z = centred.whole()
-        if self.mix is not None and self.row_mix is not None:
-            mixed = matmul(Z, self.row_mix[:, 1:])
-            Z = namespace(mixed).concatenate([Z[:, :1] * self.mix[0, 0], mixed], axis=1)
-        limit = largest_entry(dtype)
-        return Whole(Z if Z.dtype == dtype else Z.clip(-limit, limit).astype(dtype))
+        Z = centred if self.row_mix is None else Mixed(centred, self.row_mix)
+        if exact != dtype:
+            limit = largest_entry(dtype)
+            return Whole(Z.whole().clip(-limit, limit).astype(dtype))
+        return Z if self.row_mix is None or has_tracer(X) else Z.prepared()
 
     def centred(self, point: Array) -> Array:
         """Return the logit at the centre, followed by the caller's coefficients."""

@@ -47,7 +47,8 @@ class Hessian(AtPoint):
     is_quadratic: ClassVar[bool] = True
 
     def __call__(self, Z: Design, rows: Rows) -> Evaluation:
-        terms, Z = self.terms(Z, rows), Z.prepared()
+        Z = Z.prepared()
+        terms = self.terms(Z, rows)
         curvature = terms.hessians.diagonal
         fourth_moments = Z.transposed((curvature != 0).astype(curvature.dtype), 4).ravel()
         hessian = _hessian(Z, terms.hessians, curvature)

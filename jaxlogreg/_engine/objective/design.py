@@ -159,3 +159,36 @@ class Dense(NamedTuple):
         np.subtract(X, 0 if self.centre is None else self.centre.astype(X.dtype), out=Z[:, 1:])
         Z *= scale
         return Z if self.centre is not None else Z.clip(-limit, limit, out=Z)
+
+
+class Mixed(NamedTuple):
+    """Z = inner @ mix. A vector is mixed in place of the rows, so that a pass costs no more."""
+
+    inner: Dense
+    mix: Array
+
+    def times(self, point: Array) -> Array:
+        return self.inner.times(matmul(self.mix, point))
+
+    def transposed(self, values: Array, power: int = 1) -> Array:
+        if power > 1:
+            return self.prepared().transposed(values, power)
+        return matmul(self.mix.T, self.inner.transposed(values))
+
+    def gram(self, weights: Array) -> Array:
+        return self.prepared().gram(weights)
+
+    def coupled_gram(self, diagonal: Array, coupling: Array) -> Array:
+        return self.prepared().coupled_gram(diagonal, coupling)
+
+    def root(self, weights: Array) -> Array:
+        return self.prepared().root(weights)
+
+    def take(self, columns: Array) -> Whole:
+        return self.prepared().take(columns)
+
+    def prepared(self) -> Whole:
+        return Whole(self.whole())
+
+    def whole(self) -> Array:
+        return matmul(self.inner.whole(), self.mix)

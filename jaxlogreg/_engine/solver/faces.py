@@ -14,7 +14,10 @@ from jaxlogreg._engine.curvature.blocks import Blocks
 
 CUT = 0.3  # Each try shortens a step that leaves the box to this share of its length,
 MOST_CUTS = 4  # and after so many it stops at the first wall.
-ENOUGH_GAIN = 0.1  # Of what the step would gain if there were no walls.
+ENOUGH_GAIN = 0.01  # Of what the step would gain if there were no walls.
+# In one guess, so many more coordinates leave their walls than are inside. Were all of many alike
+# columns to leave at once, they would have to return one at a time.
+NEWCOMERS = 16
 
 
 class Quadratic(Protocol):
@@ -71,15 +74,16 @@ class _Guess(NamedTuple):
     """A point, with the gradient and the steepest slope of the model there.
 
     Attributes:
-        barred: Coordinates at a wall that the last solution would have taken through it.
-        resting: Those that a cut step has brought to a wall, where they stay until a step is whole.
+        held: Coordinates at a wall, where they stay until a step is whole. So the face shrinks
+            until its minimum is reached (Lawson and Hanson, 1974).
+        is_blocked: Whether the last step could not move at all.
     """
 
     x: Array
     gradient: Array
     slope: Array
-    barred: Array
-    resting: Array
+    held: Array
+    is_blocked: Array
     count: Array
     products: Array
     done: Array
@@ -102,37 +106,44 @@ def minimum(
     If the solutions are exact it ends on the optimality conditions, however badly conditioned the
     columns are, unless it has used up its `most` guesses at the face.
     """
-    xp = namespace(point, gradient)
+    xp, blocks, has_l1 = namespace(point, gradient), hessian.blocks, l1_weights > 0
     rounding = 1000 * float(np.finfo(point.dtype).eps) * l1_weights
+    per_weight = xp.where(has_l1, 1 / l1_weights, 0)
 
     def slope_at(x: Array, gradient: Array) -> Array:
         slope = steepest_slope(x, gradient, l1_weights)
         return slope * (free & ((x != 0) | (abs(slope) > rounding)))
 
     def guess(last: _Guess) -> _Guess:
-        box = Box.around(last.x, last.slope, l1_weights)
-        face = free & (box.lower < box.upper) & ~(last.barred | last.resting)
+        is_inside = free & ((last.x != 0) | ~has_l1)
+        pull = abs(last.slope) * per_weight * ~(is_inside | last.held)
+        face = is_inside | blocks.largest(pull, NEWCOMERS + blocks.count(is_inside))
         change, product, products = hessian.solve(face, -last.slope, last.products)
-        new, is_blocked = _within(box, last.x, last.slope, change, product, hessian)
-        # Where nothing descends, the next guess leaves out what cannot move at all.
-        moves = hessian.blocks.spread(new.is_good, point)
-        x, gradient = (
-            xp.where(moves, new.x, last.x),
-            last.gradient + xp.where(moves, new.product, 0),
-        )
-        slope, products = slope_at(x, gradient), products + new.count
-        # A barred coordinate that is still pulled after a null move is rounding error.
-        is_pulled = ~face & (slope != 0) & (~last.barred | (abs(new.product) > rounding))
-        is_exact = (new.count == 0) & ~is_pulled.any()
-        done = is_exact | (new.is_good.any() & hessian.suffices(slope, products))
-        is_cut = hessian.blocks.spread(new.is_cut, point)
-        resting = is_cut & moves & (last.resting | (face & (x == 0) & (l1_weights > 0)))
-        resting |= last.resting & ~moves
-        barred = (last.barred | is_blocked) & ~moves
-        return _Guess(x, gradient, slope, barred, resting, last.count + 1, products, done)
+        box = Box.around(last.x, last.slope, l1_weights)
+        new, cannot_move = _within(box, last.x, last.slope, change, product, hessian)
 
-    zero, none = np.int32(0), xp.zeros(len(point), bool)
-    first = _Guess(point, gradient, slope_at(point, gradient), none, none, zero, zero, np.False_)
+        moves = blocks.spread(new.is_good, point)
+        x = xp.where(moves, new.x, last.x)
+        gradient = last.gradient + xp.where(moves, new.product, 0)
+        slope, products = slope_at(x, gradient), products + new.count
+        held = blocks.spread(new.is_cut, point) & (~face | xp.where(moves, x == 0, cannot_move))
+        # At a face's minimum some pulled coordinate can move, unless the pull is rounding error.
+        is_rounding = last.is_blocked & ~(has_l1 & (abs(new.product) > rounding)).any()
+        is_exact = (new.count == 0) & (is_rounding | ~(~face & (slope != 0)).any())
+        has_moved = new.is_good.any()
+        done = is_exact | (has_moved & hessian.suffices(slope, products))
+        return _Guess(x, gradient, slope, held, ~has_moved, last.count + 1, products, done)
+
+    first = _Guess(
+        x=point,
+        gradient=gradient,
+        slope=slope_at(point, gradient),
+        held=xp.zeros(len(point), bool),
+        is_blocked=np.False_,
+        count=np.int32(0),
+        products=np.int32(0),
+        done=np.False_,
+    )
     end = while_loop(lambda last: ~last.done & (last.count < most), guess, first)
     return end.x - point, end.slope, end.done, end.products
 

@@ -105,6 +105,29 @@ class _Position(NamedTuple):
     excess: Array
 
 
+class _Aim(NamedTuple):
+    """How well a step is solved: until its residual has the energy `goal`, or `most` products.
+
+    Attributes:
+        is_near: Whether the point is as near the optimum as the rung can tell.
+        is_close: Whether the step is solved closely enough to end the fit.
+    """
+
+    goal: Array
+    most: Array
+    is_near: Array
+    is_close: Array
+
+
+class _Change(NamedTuple):
+    """A step, the energy that it leaves, whether that met its aim, and the products made."""
+
+    change: Array
+    left: Array
+    is_solved: Array
+    products: Array
+
+
 class Inexact(NamedTuple):
     """Steps that form the Hessian seldom or never.
 
@@ -226,88 +249,113 @@ class Inexact(NamedTuple):
         ledger = select(is_fresh, memory.ledger, memory.ledger.outdated())
         return is_proved, at.guess * (at.unit * by_hessian), memory._replace(ledger=ledger)
 
+    @property
+    def _has_exact_products(self) -> bool:
+        return self.tol.dtype == self.hessians.dtype and not self.is_search
+
     def _solved(
         self, at: _Position, memory: Memory, curved: Callable[[], Any], state: State
     ) -> Step:
-        xp, point, rung, ledger = namespace(at.point), at.point, memory.rung, memory.ledger
-        eps = float(np.finfo(point.dtype).eps)
+        xp, point, aim = namespace(at.point), at.point, self._aim(at, memory)
         rounded = point.astype(self.hessians.dtype, copy=False)
-        has_exact_products = point.dtype == self.hessians.dtype and not self.is_search
-        near = at.gap <= xp.maximum(self.tol / 4, SEARCH_TOL * 10 if self.is_search else eps**1.5)
-        closely = near & has_exact_products & (self.may_be_flat | (memory.near_steps > 0))
-        forcing = xp.clip(at.gap**FORCING, CLOSELY, ROUGHLY)
-        # The next gradient will not be quite what the model says, so aim a little beyond.
-        wanted = xp.maximum(0.25 / at.excess, SEARCH_TOL / 4 / at.gap if self.is_search else 0)
-        share = select(closely, point.dtype.type(CLOSELY), xp.clip(wanted, forcing, ROUGHLY))
-        goal = (share * at.energy).astype(at.energy.dtype)
-        most = select(closely, MOST_PRODUCTS, policy.most_products(ledger))
 
-        def times() -> Callable[[Array], Array]:
-            return functools.partial(self.hessians.times, curved(), rounded)
+        def hessian() -> ConjugateGradients:
+            times = functools.partial(self.hessians.times, curved(), rounded)
+            return self._on(self.free, memory.rung, times)
 
         if self.l1_weights is None:
-            is_trusted = ledger.offer.is_trusted and point.dtype == self.hessians.dtype
-            is_trusted &= ~closely & (ledger.is_new() | (at.gap < TRUSTED * memory.gap))
-            guess = _corrected(at, rung, state) if ledger.offer.is_trusted else at.guess
-            trusted = guess, TRUSTED * at.energy, np.int32(0), np.False_
-
-            def solved() -> tuple[Array, Array, Array, Array]:
-                end = self._on(self.free, rung, times()).approach(at.right, goal, most, at.guess)
-                # It also ends where it meets negative curvature, and that is no minimum.
-                return end.x, abs(end.energy.sum()), end.products, end.energy.sum() <= goal
-
-            x, left, products, is_close = when(~is_trusted, solved, trusted)
-            change = x * at.unit
+            solved = self._smooth_change(at, aim, memory, hessian, state)
         else:
-            # A face of the L1 term may be flat. The damping fades as the optimum nears.
-            # In a step that may end the fit it would hide a long way to go, and so is next to none.
-            fading = select(closely, eps**0.8, xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
-            damping = fading * rung.diagonal * (self.l1_weights > 0)
-            hessian = self._on(self.free, rung, times())
-            model = _Products(hessian, damping.astype(rounded.dtype), at.unit, goal, most)
-            change, slope, is_close, products = faces.minimum(
-                model, point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
-            )
-            left = model.energy(slope)
-            is_close &= products < most
+            solved = self._change_along_faces(at, aim, memory.rung, hessian())
+        change, left, _, products = solved
         rise = faces.l1_rise(self.l1_weights, point, point + change)
-        decrease = -(xp.vdot(at.gradient, change) + rise) / at.size
-        gap, contraction = decrease / 2, (left / at.energy).astype(point.dtype)
+        gap = -(xp.vdot(at.gradient, change) + rise) / at.size / 2
+        contraction = (left / at.energy).astype(point.dtype)
         after = gap * xp.maximum(contraction, gap)
-
-        movement = when(
-            closely, lambda: self._movement(memory, point, change), point.dtype.type(np.inf)
-        )
         if self.is_search:
             is_over = (at.excess * after <= at.gap / 2) | (after <= SEARCH_TOL)
             status = proof.status(is_over & (gap < ROUGHLY**3), False)
+            movement, is_near = memory.movement, aim.is_near
         else:
-            # The solve may have ignored a light class. A step leaves the square of its movement.
-            slope = rung.level(at.gradient)
-            errors, is_light = proof.intercept_errors(self.objective, rung, point, slope)
-            of_light = (10 * errors * is_light).max() ** 0.5
-            movement, near = (
-                xp.maximum(movement, of_light),
-                near & (of_light**4 <= proof.SLACK * self.tol),
-            )
-            is_stale = (ledger.since == np.inf) & self.may_be_flat
-            is_optimum = (
-                is_close
-                & ~is_stale
-                & proof.is_close(proof.SLACK * self.tol, decrease, movement, memory.movement)
-            )
-            # On separated data each step adds about 1 to some margins, for ever less gain.
-            is_flat = closely & self.may_be_flat & (movement >= proof.SAFE_MOVEMENT)
-            status = proof.status(is_optimum, is_flat & (decrease <= eps**0.75 * movement**2))
-        ledger = ledger.after_step(products, contraction, after)
-        has_patience = has_exact_products | (memory.near_steps < PATIENCE)
-        goes_on = (
-            has_patience & (at.energy >= 0) & (left < np.inf) & ~policy.gives_up(self.plan, ledger)
-        )
+            status, movement, is_near = self._judged(at, aim, memory, solved, 2 * gap)
+
+        ledger = memory.ledger.after_step(products, contraction, after)
+        goes_on = (at.energy >= 0) & (left < np.inf) & ~policy.gives_up(self.plan, ledger)
+        goes_on &= self._has_exact_products | (memory.near_steps < PATIENCE)
         status = select(goes_on | (status != RUNNING.value), status, np.int32(Status.STALLED))
         stretch = xp.clip(gap / at.gap, 1, proof.SLACK)
-        memory = Memory(rung, ledger, at.gap, stretch, movement, memory.near_steps + near)
+        memory = Memory(memory.rung, ledger, at.gap, stretch, movement, memory.near_steps + is_near)
         return Step(change, status, memory, products)
+
+    def _aim(self, at: _Position, memory: Memory) -> _Aim:
+        xp, dtype = namespace(at.point), at.point.dtype
+        rounding = SEARCH_TOL * 10 if self.is_search else float(np.finfo(dtype).eps) ** 1.5
+        is_near = at.gap <= xp.maximum(self.tol / 4, rounding)
+        is_close = is_near & self._has_exact_products & (self.may_be_flat | (memory.near_steps > 0))
+        forcing = xp.clip(at.gap**FORCING, CLOSELY, ROUGHLY)
+        # The next gradient will not be quite what the model says, so aim a little beyond.
+        wanted = xp.maximum(0.25 / at.excess, SEARCH_TOL / 4 / at.gap if self.is_search else 0)
+        share = select(is_close, dtype.type(CLOSELY), xp.clip(wanted, forcing, ROUGHLY))
+        most = select(is_close, MOST_PRODUCTS, policy.most_products(memory.ledger))
+        return _Aim((share * at.energy).astype(at.energy.dtype), most, is_near, is_close)
+
+    def _smooth_change(
+        self,
+        at: _Position,
+        aim: _Aim,
+        memory: Memory,
+        hessian: Callable[[], ConjugateGradients],
+        state: State,
+    ) -> _Change:
+        def solved() -> _Change:
+            end = hessian().approach(at.right, aim.goal, aim.most, at.guess)
+            left = end.energy.sum()  # It is negative where the model has no minimum.
+            return _Change(end.x * at.unit, abs(left), left <= aim.goal, end.products)
+
+        ledger = memory.ledger
+        if not ledger.offer.is_trusted or at.point.dtype != self.hessians.dtype:
+            return solved()
+        is_trusted = ~aim.is_close & (ledger.is_new() | (at.gap < TRUSTED * memory.gap))
+        change = _corrected(at, memory.rung, state) * at.unit
+        return when(
+            ~is_trusted, solved, _Change(change, TRUSTED * at.energy, np.False_, np.int32(0))
+        )
+
+    def _change_along_faces(
+        self, at: _Position, aim: _Aim, rung: Rung, hessian: ConjugateGradients
+    ) -> _Change:
+        xp, eps = namespace(at.point), float(np.finfo(at.point.dtype).eps)
+        # A face of the L1 term may be flat. The damping fades as the optimum nears.
+        # In a step that may end the fit it would hide a long way to go, and so is next to none.
+        fading = select(aim.is_close, eps**0.8, xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
+        damping = (fading * rung.diagonal * (self.l1_weights > 0)).astype(self.hessians.dtype)
+        model = _Products(hessian, damping, at.unit, aim.goal, aim.most)
+        change, slope, is_final, products = faces.minimum(
+            model, at.point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
+        )
+        return _Change(change, model.energy(slope), is_final & (products < aim.most), products)
+
+    def _judged(
+        self, at: _Position, aim: _Aim, memory: Memory, solved: _Change, decrease: Array
+    ) -> tuple[Array, Array, Array]:
+        """Return a step's status, how far it moves a logit, and whether it counts as near."""
+        xp, point, rung = namespace(at.point), at.point, memory.rung
+        unknown, eps = point.dtype.type(np.inf), float(np.finfo(point.dtype).eps)
+        movement = when(aim.is_close, lambda: self._movement(memory, point, solved.change), unknown)
+        # The solve may have ignored a light class. A step leaves the square of its movement.
+        errors, is_light = proof.intercept_errors(
+            self.objective, rung, point, rung.level(at.gradient)
+        )
+        of_light = (10 * errors * is_light).max() ** 0.5
+        movement, tol = xp.maximum(movement, of_light), proof.SLACK * self.tol
+
+        is_stale = (memory.ledger.since == np.inf) & self.may_be_flat
+        is_optimum = solved.is_solved & proof.is_close(tol, decrease, movement, memory.movement)
+        # On separated data each step adds about 1 to some margins, for ever less gain.
+        is_flat = aim.is_close & self.may_be_flat & (movement >= proof.SAFE_MOVEMENT)
+        is_flat &= decrease <= eps**0.75 * movement**2
+        status = proof.status(is_optimum & ~is_stale, is_flat)
+        return status, movement, aim.is_near & (of_light**4 <= tol)
 
     def _movement(self, memory: Memory, point: Array, change: Array) -> Array:
         """Return the most that a step moves any logit; infinity if a direction may be flat."""

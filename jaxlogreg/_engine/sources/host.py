@@ -16,12 +16,11 @@ from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.segments import Segments
-from jaxlogreg._engine.sources.source import Traits
+from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
 from jaxlogreg._engine.sources.threads import in_threads, shares
 
 # A block's second product reads it from the cache. With smaller ones, threads wait for the GIL.
 BLOCK_BYTES = 4 * 2**20
-LARGE_BYTES = 200 * 10**6  # A larger float32 X is centred a block at a time, and not copied.
 FILL_ENTRIES = 2**16  # Copied at a time, so that the temporaries stay in the L2 cache.
 LEAST_SHARED = 2**20  # Work, in entries read, below which a second thread costs more than it saves.
 LOGIT_WORK = 20  # A logit takes about as long as reading so many entries.
@@ -107,7 +106,7 @@ class Host(InMemory):
             if X.dtype == np.float32 and self._can_fold(basis) and X.size >= FEW_ENTRIES:
                 centre, scale = cast((basis.centre, basis.scale), np.float32)
                 designer = functools.partial(Dense, scale, centre=centre)
-            elif X.dtype == np.float32 and X.nbytes > LARGE_BYTES:
+            elif X.dtype == np.float32 and X.nbytes > ALWAYS_COPIED:
                 designer = cast(basis, np.float32).design
             else:
                 X = self._float32_copy(basis)

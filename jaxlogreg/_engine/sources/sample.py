@@ -46,7 +46,7 @@ class Sample(NamedTuple):
         return Sample(rows._replace(weight=rows.weight * boost), importance * boost)
 
 
-def rate_for(importance: Array, size: int) -> Array:
+def rate_for(importance: Array, size: float) -> Array:
     """Return r such that the chances, min(1, r importance), add up to about `size`."""
     xp, rate = namespace(importance), size / importance.sum()
     for _ in range(2):  # The rows that are sure to be drawn leave room for the others.

@@ -13,6 +13,8 @@ from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.sample import Sample
 
+ALWAYS_COPIED = 200 * 10**6  # Bytes. A larger X is read in place wherever that is nearly as quick.
+
 
 class Traits(NamedTuple):
     """What a plan needs to know of a source.

@@ -14,7 +14,7 @@ from jaxlogreg._engine.objective.rows import Rows, joined
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.fingerprint import fingerprint
 from jaxlogreg._engine.sources.host import Host
-from jaxlogreg._engine.sources.sample import Reservoir, Sample, importance
+from jaxlogreg._engine.sources.sample import Sample, importance, rate_for
 from jaxlogreg._engine.sources.source import Source, Traits
 from jaxlogreg._engine.sources.threads import cores, shares
 
@@ -61,11 +61,14 @@ class Streamed(Source):
         return self._pilot
 
     def sample(self, size: int, yardstick: Basis) -> Sample:
-        reservoir = Reservoir(size)
+        """Each block gives its share of the rows, so that none is copied only to be dropped."""
+        parts: list[Sample] = []
         for rows in self._pass():
-            distances = Host(rows).per_row(Distances(yardstick))
-            reservoir.add(Sample(rows, importance(rows, distances)))
-        return reservoir.sample()
+            block = Sample(rows, importance(rows, Host(rows).per_row(Distances(yardstick))))
+            if block.importance.any():
+                rate = rate_for(block.importance, size * len(rows.weight) / self._n_rows)
+                parts.append(block.thinned(rate, size, first=len(parts) * len(rows.weight)))
+        return joined(parts)
 
     def chunks(self) -> Iterator[Rows]:
         return (_copy(chunk) for rows in self._pass() for chunk in Host(rows).chunks())

@@ -12,11 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
-from scipy.linalg import blas, lapack
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
@@ -198,34 +196,3 @@ def fori_loop(count: int, step: Callable[[Array, Tree], Tree], value: Tree) -> T
     for index in range(count):
         value = step(index, value)
     return value
-
-
-def cholesky(matrix: Array) -> Array:
-    """Return the lower Cholesky factor, or NaNs if the matrix is not positive definite."""
-    if has_tracer(matrix):
-        return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    potrf = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
-    lower, failure = potrf(matrix.T, lower=True)
-    return lower * np.nan if failure else lower
-
-
-def cholesky_solve(lower: Array, right: Array) -> Array:
-    if has_tracer(lower, right):
-        return jax.scipy.linalg.cho_solve((lower, True), right)
-    trsv = blas.strsv if lower.dtype == np.float32 else blas.dtrsv  # Quicker than potrs.
-    return trsv(lower, trsv(lower, right, lower=True), lower=True, trans=1, overwrite_x=True)
-
-
-def cholesky_inverse(lower: Array) -> Array:
-    if has_tracer(lower):
-        return cholesky_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    half = (lapack.spotri if lower.dtype == np.float32 else lapack.dpotri)(lower, lower=True)[0]
-    whole = half + half.T
-    whole.flat[:: len(whole) + 1] = half.diagonal()
-    return whole
-
-
-def triangular_solve(upper: Array, right: Array, transpose: bool = False) -> Array:
-    if has_tracer(upper, right):
-        return jax.scipy.linalg.solve_triangular(upper, right, trans=int(transpose))
-    return lapack.dtrtrs(upper, right, trans=int(transpose))[0]

@@ -64,8 +64,8 @@ _MESSAGES = {
     Status.BAD_WEIGHT: "A weight is negative, or all are 0. Weights must be 0 or more.",
     Status.BAD_PENALTY: "A penalty is negative. It must be 0 or more.",
     Status.ABSENT_CLASS: (
-        "Some class has no row of positive weight, so its intercept is infinite, whatever the "
-        "penalty. Give every class a row, as a stratified resample does, or smooth the labels."
+        "Fewer than two classes have a row of positive weight, so the intercept is infinite, "
+        "whatever the penalty. Give two a row, as a stratified resample does, or smooth the labels."
     ),
     Status.BAD_LOSS: (
         "A traced value decides whether your loss ignores a shift of all the logits. Fit this lane "

@@ -96,7 +96,7 @@ def test_smoothing_ends_separation():
 
 
 def test_bad_shares_have_their_own_lane(x64):
-    absent = np.eye(K)[y % 2]
+    absent = np.eye(K)[0 * y]
     models = jax.vmap(lambda y: jlr.fit(X, y, l2=1))(np.array([SOFT, 2 * SOFT, absent]))
     assert [str(jlr.Status(s)) for s in models.status.tolist()] == [
         "converged",

@@ -68,7 +68,7 @@ def test_a_level_that_lacks_a_class_is_separation(x64):
     models = jax.vmap(lambda y: jlr.fit(X, y, n_classes=3))(
         np.array([y, y + 1, y % 2, np.r_[2, y[1:]]])
     )
-    names = "separated bad_label absent_class converged"
+    names = "separated bad_label converged converged"
     assert [str(jlr.Status(int(status))) for status in models.status] == names.split()
 
 

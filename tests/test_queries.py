@@ -260,10 +260,10 @@ def test_a_query_equals_autodiff(kind, likelihood, source, data, seed, size):
 
 @pytest.mark.parametrize("classes", [2, K])
 @settings(max_examples=10)
-@given(point=reals(4 * K, 3), l2=reals(4, 5), gauge=reals(4, 5))
-def test_the_penalty_s_derivatives_equal_autodiff(classes, point, l2, gauge):
+@given(point=reals(4 * K, 3), l2=reals(4, 5))
+def test_the_penalty_s_derivatives_equal_autodiff(classes, point, l2):
     likelihood, point = (Binary(), point[:4]) if classes == 2 else (Multinomial(K), point)
-    objective = Objective(likelihood, MIXED, abs(l2), None, None if classes == 2 else abs(gauge))
+    objective = Objective(likelihood, MIXED, abs(l2))
     got = objective.with_hessian(Host(Rows(np.zeros((1, 3)), *np.zeros((3, 1)))), point)
     for hand, auto in ((got.gradient, jax.grad), (got.hessian, jax.hessian)):
         want = jax.jit(auto(Objective.penalty, 1))(objective, point)

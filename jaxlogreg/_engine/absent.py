@@ -1,12 +1,14 @@
 """Classes that have no weight. Their optimum is a probability of 0, at an intercept of -inf.
 
-So a fit leaves them out, and they are put back into its estimates.
+So an ordinary call leaves them out, and they are put back into its estimates. Under a transform,
+where shapes are fixed, the likelihood is told to pass over them.
 """
 
 import functools
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxlogreg._arrays import Array, namespace
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
@@ -24,6 +26,23 @@ def left_out(problem: Problem, has_weight: np.ndarray) -> Problem:
     init = problem.init and (problem.init[0][present], problem.init[1][:, present])
     likelihood = Multinomial(len(present))
     return problem._replace(likelihood=likelihood, init=init, is_present=has_weight)
+
+
+def masked(problem: Problem, rows: Rows) -> tuple[Problem, Rows]:
+    """As `left_out` and `renumbered`, for traced values.
+
+    Nothing is differentiable where a class begins to have weight, so its rows get a slope of 0.
+    """
+    if not isinstance(problem.likelihood, Multinomial):
+        return problem, rows
+    _, y, weight, _ = rows
+    has_weight = problem.likelihood.class_weights(*lax.stop_gradient((y, weight))) > 0
+    is_finite = ~problem.fit_intercept & problem.penalised[1:].all()
+    is_present = has_weight | is_finite
+    problem = problem._replace(likelihood=Multinomial(len(is_present), is_present))
+    if y.ndim == 2:
+        return problem, rows._replace(y=y * is_present)
+    return problem, rows._replace(weight=weight * is_present[y.astype(np.int32)])
 
 
 def renumbered(source: Source, is_present: np.ndarray | None) -> Source:

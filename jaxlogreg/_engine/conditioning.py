@@ -8,11 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, assigned, cholesky, fori_loop, matmul, namespace, select, when
+from jaxlogreg._arrays import (
+    Array,
+    assigned,
+    fori_loop,
+    matmul,
+    namespace,
+    plus_diagonal,
+    when,
+    while_loop,
+)
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import OUTLIER
 from jaxlogreg._engine.sources.sample import scattered
+from jaxlogreg._linalg import cholesky, lane_by_lane, triangle, triangular_solve
 
 ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new.
 MEDIAN_ROWS = 31  # Their median is within a quarter of a standard deviation of the table's.
@@ -74,45 +84,71 @@ class Medians(NamedTuple):
 def _furthest(X: Array, weight: Array, centre: Array) -> Array:
     """Return each column's largest deviation in a row that counts."""
     xp = namespace(X, weight, centre)
-    if xp is not np or not weight.all():
-        X = xp.where(weight[:, None] > 0, X, centre)
-    return xp.maximum(X.max(axis=0) - centre, centre - X.min(axis=0))
+    return xp.where(weight[:, None] > 0, abs(X - centre), 0).max(axis=0)
 
 
-class _Normalised(NamedTuple):
-    """A Gram matrix with its ridge, scaled to a unit diagonal.
+class _Columns(NamedTuple):
+    """The columns with their ridge, scaled to a length of 1.
 
     Attributes:
-        length: What each column was divided by.
-        noise: How far rounding of the caller's uncentred values may have moved each column.
+        length: What each was divided by.
+        noise: How far rounding of the caller's uncentred values may have moved each.
     """
 
-    gram: Array
     length: Array
     ridge: Array
     noise: Array
 
     @classmethod
-    def of(cls, basis: Basis, gram: Array, l2: Array, data_rounding: Array) -> "_Normalised":
-        xp, ours = namespace(gram, l2), rounding(gram.dtype)
-        spread, ridge = xp.sqrt(xp.diag(gram)), xp.sqrt(l2) * basis.scale
+    def of(cls, basis: Basis, squares: Array, l2: Array, data_rounding: Array) -> "_Columns":
+        """Return them, given each column's mean square."""
+        xp, ours = namespace(squares, l2), rounding(squares.dtype)
+        spread, ridge = xp.sqrt(squares) * basis.free, xp.sqrt(l2) * basis.scale
         length = xp.hypot(spread, ridge)
         length = xp.where(length > 0, length, 1)
         shift = xp.append(0, xp.abs(basis.centre)) * basis.scale
         # A penalty makes any column's coefficient well defined, so then only our arithmetic counts.
         error = xp.where(l2 == 0, xp.append(ours, data_rounding), ours)
-        noise = (error * (spread + shift) / length).astype(gram.dtype)
-        ridge = ridge / length
-        return cls(gram / length / length[:, None] + xp.diag(ridge**2), length, ridge, noise)
+        noise = (error * (spread + shift) / length).astype(squares.dtype)
+        return cls(length, ridge / length, noise)
 
-    def is_plain(self, free: Array) -> Array:
+    def are_plain(self, gram: Array, free: Array) -> Array:
         """Return whether the free columns' Gram matrix keeps half its digits, and stands clear."""
-        xp = namespace(self, free)
-        identity = xp.eye(len(free), dtype=self.gram.dtype)
+        xp = namespace(self, gram, free)
         noise = xp.sum(xp.where(free & (self.ridge == 0), self.noise, 0) ** 2)
-        least = float(np.finfo(self.gram.dtype).eps) ** 0.5 + noise
-        kept = xp.where(free & free[:, None], self.gram - least * identity, identity)
-        return xp.isfinite(cholesky(kept)[-1, -1])
+        least = float(np.finfo(gram.dtype).eps) ** 0.5 + noise
+        scaled = xp.where(free & free[:, None], gram / self.length / self.length[:, None], 0)
+        lower = cholesky(plus_diagonal(scaled, xp.where(free, self.ridge**2 - least, 1)))
+        return xp.isfinite(lower[-1, -1])
+
+
+def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basis:
+    """Return coordinates in which the columns, with the penalty, are orthonormal.
+
+    Args:
+        root: R such that R'R is the mean of z z' in `basis`, over all the rows.
+        l2: The penalty, for a total weight of 1.
+    """
+    xp = namespace(basis, root, l2)
+    length, ridge, noise = _Columns.of(basis, (root**2).sum(axis=0), l2, data_rounding)
+    R, identity = root * (basis.free / length), xp.eye(len(ridge), dtype=root.dtype)
+    eps = float(np.finfo(root.dtype).eps)
+
+    def sifted(done: Array, last: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Take the data alone, and then the penalty too. What neither determines is aliased."""
+        recipes, lengths, _, _ = last
+        # Each column that the data alone found redundant becomes the combination that cancels.
+        is_new, is_first = lengths > 0, done == 0
+        first = xp.where(is_new, identity, xp.where(abs(recipes) > 100 * eps, recipes, 0))
+        stacked = xp.concatenate([R * is_new, xp.where(is_first, 0, ridge)[:, None] * first])
+        sizes = xp.linalg.norm(stacked, axis=0)
+        least = xp.where(is_first, ALIASED, eps**0.7 * sizes * ~is_new) * (ridge == 0)
+        return *_orthogonalize(stacked, sizes, least, noise * is_first), first, is_new
+
+    recipes, lengths, first, is_new = fori_loop(2, sifted, (identity, length, identity, basis.free))
+    second = xp.where(lengths > 0, recipes / lengths, identity)
+    mixes = matmul(first, second), second * is_new[:, None]
+    return Basis(basis.centre, basis.scale / length, lengths > 0, *mixes)
 
 
 def conditioned(
@@ -120,64 +156,57 @@ def conditioned(
 ) -> Basis:
     """Return coordinates in which `gram`, with the penalty, is well conditioned.
 
-    Columns are always scaled. They are also mixed, which makes a pass as dear as a Hessian, only
-    if their Gram matrix would lose half its digits. A traced basis then has the identity as `mix`.
+    Columns are always scaled. They are `whitened`, which takes a QR decomposition of all the rows,
+    only if their Gram matrix would lose half its digits. A traced basis has a `mix` either way.
 
     Args:
         gram: A mean of z z' in `basis`, which may be that of a sample.
-        root: Returns R such that R'R is that mean over all rows. Only all can show that a column
-            is redundant.
-        l2: The penalty, for a total weight of 1.
+        root: Returns R for `whitened`. Only all the rows can show that a column is redundant.
     """
-    xp, (centre, scale, free, *_) = namespace(basis, gram, l2), basis
-    unmixed = [] if xp is np else [xp.eye(len(free), dtype=gram.dtype)] * 2
-    seen = _Normalised.of(basis, gram * free * free[:, None], l2, data_rounding)
+    xp, seen = namespace(basis, gram, l2), _Columns.of(basis, gram.diagonal(), l2, data_rounding)
 
     def mixed() -> Basis:
-        R = root() * free
-        whole = _Normalised.of(basis, matmul(R.T, R), l2, data_rounding)
-        kept, *mixes = _mixes(R / whole.length, whole.ridge, whole.noise)
-        mixes = select(whole.is_plain(kept), unmixed, mixes)
-        return Basis(centre, scale / whole.length, kept, *mixes)
+        R = root()
+        new = whitened(basis, R, l2, data_rounding)
+        if xp is not np:
+            return new
+        whole = _Columns.of(basis, (R**2).sum(axis=0), l2, data_rounding)
+        return new.unmixed() if whole.are_plain(R.T @ R, new.free) else new
 
-    plain = Basis(centre, scale / seen.length, free, *unmixed)
-    return when(~seen.is_plain(free), mixed, plain)
-
-
-def _mixes(R: Array, ridge: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """Return the `free`, `mix` and `row_mix` of a `Basis`."""
-    xp = namespace(R, ridge)
-    identity = xp.eye(len(ridge), dtype=R.dtype)
-    # First the data alone. Each redundant column becomes the combination that cancels.
-    recipes, lengths = _orthogonalize(R, xp.where(ridge > 0, 0, ALIASED), noise)
-    cancelling = xp.where(xp.abs(recipes) > 100 * xp.finfo(R.dtype).eps, recipes, 0)
-    first = xp.where(lengths > 0, identity, cancelling)
-    # Then data and penalty. What neither of them determines is aliased.
-    stacked = xp.concatenate([R * (lengths > 0), ridge[:, None] * first])
-    least = xp.where((lengths > 0) | (ridge > 0), 0, xp.finfo(R.dtype).eps ** 0.7)
-    recipes, final = _orthogonalize(stacked, least * xp.linalg.norm(stacked, axis=0), 0 * noise)
-    second = xp.where(final > 0, recipes / final, identity)
-    return final > 0, matmul(first, second), second * (lengths > 0)[:, None]
+    unmixed = [] if xp is np else [xp.eye(len(gram), dtype=gram.dtype)] * 2
+    plain = Basis(basis.centre, basis.scale / seen.length, basis.free, *unmixed)
+    return when(~seen.are_plain(gram, basis.free), mixed, plain)
 
 
-def _orthogonalize(R: Array, least: Array, noise: Array) -> tuple[Array, Array]:
+class _Sifting(NamedTuple):
+    recipes: Array
+    lengths: Array
+    is_settled: Array
+    count: Array
+
+
+@lane_by_lane
+def _orthogonalize(R: Array, sizes: Array, least: Array, noise: Array) -> tuple[Array, Array]:
     """Return T such that R @ T has orthogonal columns, and their lengths; 0 for those dropped.
 
-    Gram-Schmidt from left to right, so that of several redundant columns the later ones go. A
-    column goes if what is new in it is under `least`, or could come from the columns' `noise`.
+    Each column loses what the kept ones before it explain, so of several redundant columns the
+    later ones go. One goes if what is left is under `least`, or could come from their `noise`.
+    A round takes the last one's word for which are kept, and is right up to its first change.
     """
-    xp = namespace(R, least)
+    xp, limits = namespace(R, least), np.finfo(R.dtype)
     identity = xp.eye(R.shape[1], dtype=R.dtype)
+    slight = noise + limits.eps * sizes + limits.tiny**0.5
 
-    def add(j: Array, found: tuple[Array, ...]) -> tuple[Array, ...]:
-        Q, T, lengths = found  # One row for each column so far.
-        new, recipe, inverse = R[:, j], identity[j], xp.where(lengths > 0, 1 / lengths, 0)
-        for _ in range(2):  # Twice is enough to be orthogonal to working precision.
-            overlap = matmul(Q, new) * inverse * inverse
-            new, recipe = new - matmul(overlap, Q), recipe - matmul(overlap, T)
-        length = xp.linalg.norm(new)
-        length *= length > least[j] + xp.sum(xp.abs(recipe) * noise)
-        return assigned(Q, j, new), assigned(T, j, recipe), assigned(lengths, j, length)
+    def sift(last: _Sifting) -> _Sifting:
+        is_kept = last.lengths > 0
+        # A ridge keeps rounding error from explaining anything, and a huge one a dropped column.
+        upper = triangle(xp.concatenate([R, identity * xp.where(is_kept, slight, 1 / limits.eps)]))
+        recipes = triangular_solve(upper / upper.diagonal()[:, None], identity)
+        recipes = xp.where(is_kept[:, None], recipes, identity)
+        lengths = xp.linalg.norm(matmul(R, recipes), axis=0)
+        lengths *= lengths > least + (abs(recipes) * noise[:, None]).sum(axis=0)
+        return _Sifting(recipes, lengths, ((lengths > 0) == is_kept).all(), last.count + 1)
 
-    _, T, lengths = fori_loop(len(identity), add, (0 * R.T, 1 * identity, 0 * noise))
-    return T.T, lengths
+    first = _Sifting(identity, sizes, np.False_, np.int32(0))
+    end = while_loop(lambda last: ~last.is_settled & (last.count <= len(identity)), sift, first)
+    return end.recipes, end.lengths

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, row_sums, select
+from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, select
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.curvature import ladder, rungs
 from jaxlogreg._engine.curvature.ladder import Rung
@@ -38,8 +38,7 @@ def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progres
         (precision,) = plan.precisions
         last = namespace(progress.n_iter, limit).minimum(limit, progress.n_iter + plan.steps)
         return _run(plan, precision, task, progress, last)
-    # Columns that had to be mixed make every pass as dear as a Hessian, and too hard for float32.
-    precisions = plan.precisions if task.objective.basis.mix is None else ("exact",)
+    precisions = policy.precisions(plan, is_mixed=task.objective.basis.mix is not None)
     for precision in precisions:
         has_room = progress.n_iter < limit or progress.value == np.inf
         if not (is_retryable(progress.status) or (progress.status == RUNNING and has_room)):
@@ -97,8 +96,10 @@ def _run(
     if plan.by_own_curvature and end.status != Status.CONVERGED:
         # It may have run far, and the next attempt does better from where this began.
         return given._replace(status=np.int32(Status.SINGULAR))
-    if precision != "exact" or plan.by_own_curvature:
-        end = end._replace(point=task.objective.levelled(end.point))
+    end = end._replace(point=task.objective.levelled(end.point))
+    if plan.hands_on_curvature:
+        memory = state.memory
+        return end._replace(curvature=memory.factor if precision == "exact" else memory.rung)
     if precision == "exact" or has_tracer(end.point) or state.memory.rung is None:
         return end
     return end._replace(memory=state.memory, offer=state.memory.ledger.offer)
@@ -108,32 +109,26 @@ _compiled_run = compiled("plan", "precision")(_run)
 
 
 def _exact(plan: Plan, task: Task) -> tuple[Any, Evaluate]:
-    objective = task.objective._replace(gauge=None) if plan.by_own_curvature else task.objective
-    evaluate = functools.partial(
-        objective.with_hessian, task.source, penalty_hessian=objective.penalty_hessian()
-    )
+    objective, penalty_hessian = task.objective, task.objective.penalty_hessian()
     steps = Exact(task.tol, task.floor, by_own_curvature=plan.by_own_curvature)
     if objective.l1 is not None:
         steps = steps._replace(
             l1_weights=objective.l1_weights, unpenalised=objective.spread(objective.unpenalised)
         )
 
-    def with_own_gauge(point: Array) -> Evaluation:
-        """Each class counts by its own curvature in this gauge, and so drowns none."""
-        at = evaluate(point)
-        own = objective.shaped(at.hessian.diagonal())
-        return at._replace(hessian=rungs.with_gauge(at.hessian, own / row_sums(own)))
+    def evaluate(point: Array) -> Evaluation:
+        at = objective.with_hessian(task.source, point, penalty_hessian)
+        weights = at.hessian.diagonal() if plan.by_own_curvature else 1  # So none drowns another.
+        return at._replace(hessian=rungs.gauged(objective, at.hessian, objective.is_level, weights))
 
-    has_own_gauge = plan.by_own_curvature and objective.likelihood.ignores_shift
-    return steps, with_own_gauge if has_own_gauge else evaluate
+    return steps, evaluate
 
 
 def _inexact(
     plan: Plan, precision: Precision, task: Task, point: Array, last: Memory | None
 ) -> tuple[Steps, Evaluate]:
-    objective = task.objective._replace(gauge=None)  # The rung keeps the steps level.
-    source, floor, tol = task.source, task.floor, task.tol
-    rounded = task._replace(objective=objective)
+    objective, source, floor, tol = task.objective, task.source, task.floor, task.tol
+    rounded = task
     if precision != "full":
         basis = objective.basis
         source32, fine = (rows and rows.in_float32(basis) for rows in (task.source, task.fine))
@@ -177,7 +172,7 @@ def _in_float32(objective: Objective) -> Objective:
 def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
     """Return the ways to ask a task's rows about its Hessian."""
     objective, sample = task.objective, task.rows("fine")
-    ridge, is_traceable = objective.spread(objective.ridge), task.source.traits.traceable
+    is_traceable = task.source.traits.traceable
 
     def curved(point: Array, rows: Any = task.source, keeps: bool = plan.keeps_hessians) -> Any:
         query = EachHessian(objective.basis, objective.likelihood, point)
@@ -185,7 +180,7 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
 
     def times(rows: Any, point: Array, vector: Array) -> Array:
         product = objective.ask(rows, Product, point, vector).astype(dtype, copy=False)
-        product += ridge * vector
+        product += objective.penalty_gradient(vector)
         return product
 
     def movement(rows: Any, point: Array, step: Array) -> Array:
@@ -201,7 +196,7 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
     def buy(
         offer: Offer, all_rows: Callable[[], Any], point: Array, face: Array, size: Array
     ) -> Rung:
-        if task.fine is None and not is_traceable:
+        if task.fine is None:
             rows = all_rows()
         else:
             # A compiled pass forms a whole Hessian as quickly without the rows' own.

@@ -42,6 +42,7 @@ ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the t
 LEAST_SAMPLE = 2048
 
 NEWTON_STEPS = 10  # About as many as Newton's method would take.
+RIGOUR, MOST_RIGOUR = 0.7, 30  # A factor for each step beyond those, and the most such factors.
 STALE = 1e-3  # Curvature that was bought at a larger relative gap has changed since.
 SAMPLE_TOL = 1e-5  # The optimum of a sample, or of too few columns, is further off than this.
 LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
@@ -157,6 +158,12 @@ class Plan(NamedTuple):
         )
 
     @property
+    def hands_on_curvature(self) -> bool:
+        """Whether the one run ends with curvature that can serve the derivatives."""
+        request = self.request
+        return request.transformed and not request.has_limit and request.solver != "optimizer"
+
+    @property
     def keeps_hessians(self) -> bool:
         """Whether to keep the rows' Hessians, so that a product need not work them out again."""
         n, d, K, stored = self.shape
@@ -240,6 +247,13 @@ def on_sample(plan: Plan, n_rows: int) -> Plan:
     return within(own, plan.shape._replace(n_rows=n_rows), is_rough=True)._replace(steps=12)
 
 
+def precisions(plan: Plan, is_mixed: bool) -> tuple[Precision, ...]:
+    """Mixed columns are too hard for float32, and on the host make a pass as dear as a Hessian."""
+    if is_mixed and plan.traits.traceable and plan.samples is None:
+        return tuple(each for each in plan.precisions if each in ("full", "exact"))
+    return ("exact",) if is_mixed else plan.precisions
+
+
 def fallbacks(plan: Plan) -> Iterator[Plan]:
     """Yield what an ordinary call tries in turn while it fails, and the classes are not separated.
 
@@ -294,7 +308,7 @@ def _has_span(shape: Shape, traits: Traits, request: Request) -> bool:
     in_one_array = traits.resident and not (traits.sparse or traits.divided)
     in_one_array &= request.transformed or not traits.traceable  # The span copies X.
     is_ridge = request.one_l2 and not (request.has_l1 or request.firth)
-    is_wide = shape.n_rows < shape.n_columns and not _is_tiny(shape)
+    is_wide = shape.n_rows < shape.n_columns and (request.transformed or not _is_tiny(shape))
     return is_ridge and is_wide and in_one_array and request.solver != "optimizer"
 
 
@@ -491,6 +505,16 @@ def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Array) -> Array:
 def most_products(ledger: Ledger) -> Array:
     """Return after how many a step is taken as it is, so that better curvature can be bought."""
     return FIRST_PRODUCTS + ledger.spent / 4
+
+
+def rigour(plan: Plan, n_iter: Array) -> Array:
+    """Return what multiplies a step's damping, and what it may leave of the residual.
+
+    A compiled loop cannot buy a better rung, so one that drags on solves its steps better instead.
+    """
+    if plan.offer is None:
+        return 1.0
+    return RIGOUR ** namespace(n_iter).clip(n_iter - NEWTON_STEPS, 0, MOST_RIGOUR)
 
 
 def gives_up(plan: Plan, ledger: Ledger) -> Array:

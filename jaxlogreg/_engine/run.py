@@ -64,10 +64,8 @@ def _prepared(
         return task, Progress.at(start(plan, problem, task), problem.fault)
     if plan.coordinates == "kept":
         old = last.task
-        task = survey.task(problem, old.objective.basis, old.totals, *old[1:4])
-        return task._replace(
-            objective=task.objective._replace(gauge=old.objective.gauge)
-        ), last.progress
+        rows = old.source, old.coarse, old.fine
+        return survey.task(problem, old.objective.basis, old.totals, *rows), last.progress
     if plan.coordinates == "reconditioned":
         task, point = survey.reconditioned(problem, last)
     else:

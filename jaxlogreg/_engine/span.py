@@ -16,6 +16,7 @@ from jaxlogreg._engine.objective.statistics import Totals
 from jaxlogreg._engine.problem import Outcome, Problem, Task
 from jaxlogreg._engine.solver.proof import SLACK
 from jaxlogreg._engine.survey import task
+from jaxlogreg._linalg import qr
 from jaxlogreg._status import Status
 
 RANK_ROUNDING = 1e3  # A singular value this many times the data's rounding is really there.
@@ -38,7 +39,7 @@ class Span(NamedTuple):
         shortest = xp.where(counted, abs(X).sum(axis=1), np.inf).argmin()
         centre = X[shortest] * problem.fit_intercept
         Z = xp.where(counted[:, None], X - centre, 0)
-        axes, R = xp.linalg.qr(Z.T)
+        axes, R = qr(Z.T)
         if finds_rank:  # With no penalty to hold it down, rounding error would pass for a column.
             rotation, singular, _ = xp.linalg.svd(R)
             axes = matmul(axes, rotation)
@@ -65,7 +66,7 @@ class Span(NamedTuple):
         ones = xp.ones_like(problem.l2)
         basis = Basis(self.centre, ones, xp.append(problem.fit_intercept, ones[1:] > 0))
         outer = task(problem, basis, inner.task.totals, source, None, None)
-        objective = outer.objective._replace(gauge=None)
+        objective = outer.objective
         point = self.lift(inner.task.objective.basis.centred(objective.shaped(progress.point)))
         # Rounding tilts the axes, most of all if the columns' units differ greatly. Across them
         # the curvature is at least l2, which bounds what could still be gained.
@@ -76,7 +77,7 @@ class Span(NamedTuple):
         doubt = xp.where(l2 > 0, np.int32(Status.STALLED), np.int32(Status.SINGULAR))
         status = xp.where((progress.status == Status.CONVERGED) & ~proven, doubt, progress.status)
         progress = progress._replace(point=point.ravel(), step=0 * point.ravel(), status=status)
-        return Outcome(outer._replace(objective=objective), progress, self, inner)
+        return Outcome(outer, progress, self, inner)
 
     def lift(self, inner: Array) -> Array:
         """Return an intercept and coefficients on the axes, as those on the columns."""
@@ -102,4 +103,6 @@ class SpanCurvature(NamedTuple):
         vector = vector.reshape(-1, *self.shape)
         within = self.inner.solve((self.span.project(vector).T * self.scale).T.ravel())
         within = (within.reshape(-1, *self.shape).T * self.scale).T
-        return (self.span.lift(within) + self.span.across(vector) / self.l2).ravel()
+        # What rounding leaves within the span would be divided by a curvature far below its own.
+        across = self.span.across(self.span.across(vector))
+        return (self.span.lift(within) + across / self.l2).ravel()

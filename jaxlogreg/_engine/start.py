@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxlogreg._arrays import Array, cholesky, cholesky_solve, has_tracer, namespace, select
+from jaxlogreg._arrays import Array, has_tracer, namespace, select
+from jaxlogreg._engine.curvature.rungs import gauged
+from jaxlogreg._engine.likelihoods.multinomial import mean_over
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.policy import SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Problem, Task
+from jaxlogreg._linalg import cholesky, cholesky_solve
 
 WILD = 3  # A start whose objective is this many times that of no start at all is dropped.
 MOST_UNDAMPED = 12
@@ -42,8 +45,9 @@ def null_point(task: Task, objective: Objective) -> Array:
     # A sample may have missed a class, and proportions may all be 0.
     by_class = xp.where(by_class > 0, by_class, xp.where(by_class > 0, by_class, weight).min())
     intercept = objective.likelihood.null_intercept(by_class) - offset / weight
-    zeros = xp.zeros((len(objective.l2) - 1, *objective.likelihood.shape), objective.l2.dtype)
-    return objective.levelled(objective.from_raw(intercept, zeros))
+    if objective.likelihood.ignores_shift:
+        intercept = intercept - mean_over(intercept, objective.is_present)
+    return objective.basis.from_intercept(intercept).ravel() * objective.free
 
 
 def settled(objective: Objective, source: Any, point: Array, otherwise: Array = None) -> Array:
@@ -55,7 +59,7 @@ def settled(objective: Objective, source: Any, point: Array, otherwise: Array = 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         point, _, count = carry
         value, gradient, hessian, _ = objective.with_hessian(source, point)
-        change = cholesky_solve(cholesky(hessian), gradient)
+        change = cholesky_solve(cholesky(gauged(objective, hessian, objective.is_level)), gradient)
         return point - change, jnp.vdot(gradient, change) / (2 * abs(value)), count + 1
 
     def goes_on(carry: tuple[Array, Array, Array]) -> Array:
@@ -78,10 +82,8 @@ def _shared_start(point: Array, weight: Array, objective: Objective, source: Any
 def _(
     lanes: int, batched: list[Any], point: Array, weight: Array, objective: Objective, source: Any
 ) -> tuple[Array, bool]:
-    if not batched[1] or any(jax.tree.leaves((batched[2]._replace(gauge=None), batched[3]))):
+    if not batched[1] or any(jax.tree.leaves(batched[2:])):
         return point, batched[0]
     source = source.replace(weight=weight.mean(axis=0))
-    if batched[2].gauge:
-        objective = objective._replace(gauge=jnp.nanmean(objective.gauge, axis=0))
     first = jnp.nanmean(point, axis=0) if batched[0] else point
     return settled(objective, source, first, point), batched[0]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, to_host
-from jaxlogreg._engine.conditioning import Medians, conditioned
+from jaxlogreg._engine.conditioning import Medians, conditioned, whitened
 from jaxlogreg._engine.likelihoods.firth import TOLERANCE_POWER
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.lanes import least, pooled
@@ -44,7 +44,8 @@ def task(
     # With every column penalised an optimum exists, however small the objective gets.
     floor = FLOOR * totals.size * ~problem.penalised[1:].all()
     tol = problem.tol**TOLERANCE_POWER if problem.likelihood.has_firth_penalty else problem.tol
-    return Task(_objective(problem, basis, totals.weight), source, coarse, fine, totals, tol, floor)
+    objective = Objective(problem.likelihood, basis, problem.l2, problem.l1)
+    return Task(objective, source, coarse, fine, totals, tol, floor)
 
 
 def reconditioned(problem: Problem, last: Outcome) -> tuple[Task, Array]:
@@ -63,15 +64,7 @@ def reconditioned(problem: Problem, last: Outcome) -> tuple[Task, Array]:
     if not np.array_equal(new.free, old.free) or new.cancels():
         return task, point
     point = new.from_centred(old.centred(task.objective.shaped(point))).ravel()
-    return task._replace(objective=_objective(problem, new, size)), point
-
-
-def _objective(problem: Problem, basis: Basis, total_weight: Array) -> Objective:
-    gauge = None
-    if problem.likelihood.ignores_shift:  # As strong as the data, so as not to spoil the condition.
-        is_smooth = problem.l2 >= 0 if problem.l1 is None else problem.l1 == 0
-        gauge = total_weight / problem.likelihood.shape[0] ** 2 * is_smooth
-    return Objective(problem.likelihood, basis, problem.l2, problem.l1, gauge)
+    return task._replace(objective=task.objective._replace(basis=new)), point
 
 
 def _look(plan: Plan, problem: Problem, source: Any) -> Findings:
@@ -133,16 +126,17 @@ def _condition(
     basis: Basis, index: Array | None, l2: Array, rounding: Array, seen: Any, source: Any
 ) -> Basis:
     """Return well-conditioned coordinates for the intercept and some columns, or all."""
+    is_whole = seen is source
     if source.traits.traceable:
         seen, source = (rows.replace(**_pooled(rows.rows)._asdict()) for rows in (seen, source))
-    total = seen.rows.weight.sum()
-    return conditioned(
-        basis if index is None else basis.take(index),
-        seen.sum(Gram(basis, index)) / total,
-        lambda: source.sum(GramRoot(basis, index)) / total**0.5,
-        l2 / total,
-        rounding,
-    )
+    total, own = seen.rows.weight.sum(), basis if index is None else basis.take(index)
+
+    def root() -> Array:
+        return source.sum(GramRoot(basis, index)) / total**0.5
+
+    if is_whole and has_tracer(total, basis):  # That is quicker than compiling a test of the need.
+        return whitened(own, root(), l2 / total, rounding)
+    return conditioned(own, seen.sum(Gram(basis, index)) / total, root, l2 / total, rounding)
 
 
 def _pooled(rows: Rows) -> Rows:

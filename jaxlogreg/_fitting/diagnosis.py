@@ -32,14 +32,14 @@ def of_inputs(problem: Problem, source: Device) -> Array:
     others = jax.tree.leaves((y, weight, offset, penalties, problem.init))
     # A product with 0 is NaN exactly where a value is not finite.
     zero = source.sum(NotFinite(raw)) + sum((0 * values).sum() for values in others)
-    by_class = likelihood.class_weights(y, weight)
+    n_classes = (likelihood.class_weights(y, weight) > 0).sum()
     is_unbounded = problem.fit_intercept | ~problem.penalised[1:].all()
     faults = {
         Status.NOT_FINITE: jnp.isnan(zero),
         Status.BAD_WEIGHT: (weight.min() < 0) | (weight.sum() == 0),
         Status.BAD_PENALTY: penalties.min() < 0,
         Status.BAD_LABEL: jnp.any(likelihood.is_bad_label(y)),
-        Status.ABSENT_CLASS: likelihood.can_separate and (by_class.min() <= 0) & is_unbounded,
+        Status.ABSENT_CLASS: likelihood.can_separate and (n_classes < 2) & is_unbounded,
         Status.BAD_LOSS: isinstance(likelihood, Custom) and likelihood.is_misjudged(),
     }
     status = jnp.int32(RUNNING)
@@ -85,6 +85,8 @@ class _Margins(AtPoint):
     def __call__(self, Z: Design, rows: Rows) -> Array:
         likelihood: Any = self.likelihood
         eps, counted = float(np.finfo(self.step.dtype).eps), (rows.weight > 0)[:, None]
+        if (is_present := getattr(likelihood, "is_present", None)) is not None:
+            counted &= is_present
         may_grow = likelihood.may_grow(rows.y)
         gain = likelihood.margins(Z.times(self.shaped(self.step)), rows.y)
         gain = jnp.where(may_grow, gain, -jnp.abs(gain))

@@ -10,16 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jaxlogreg._arrays import (
-    Array,
-    cholesky,
-    has_tracer,
-    matmul,
-    namespace,
-    select,
-    to_host,
-    triangular_solve,
-)
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, select, to_host
 from jaxlogreg._engine import absent
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Evaluation, Gradient
@@ -36,6 +27,7 @@ from jaxlogreg._engine.solver.monitor import Monitored
 from jaxlogreg._engine.solver.state import RUNNING, State
 from jaxlogreg._engine.start import WILD, null_point, start
 from jaxlogreg._engine.survey import survey
+from jaxlogreg._linalg import cholesky, triangular_solve
 from jaxlogreg._status import Status
 
 SLICE_ENTRIES = 10**9  # A compiled loop ignores Ctrl-C, so it comes back after reading this many.
@@ -85,8 +77,8 @@ def optimise(
     basis = task.objective.basis.raw() if raw else _whitened(task)
     if choice.is_literal:
         basis = basis._replace(free=basis.free | (np.arange(len(basis.free)) > 0))
-    view = View(task.objective._replace(basis=basis, gauge=None), source)
-    ours = view.objective._replace(gauge=task.objective.gauge)
+    ours = task.objective._replace(basis=basis)
+    view = View(ours, source)
     if problem.init is not None:
         point = ours.from_raw(*problem.init)
     else:
@@ -198,7 +190,7 @@ def _whitened(task: Task) -> Basis:
     gram = (rows.sum(PlainGram(basis)) + matmul(mix.T * objective.ridge, mix)) / weight
     gram = xp.where(basis.free & basis.free[:, None], gram, identity)
     lower = cholesky(gram * (1 + 100 * len(gram) * np.finfo(gram.dtype).eps * identity))
-    return basis._replace(mix=triangular_solve(lower.T, mix.T, transpose=True).T, row_mix=None)
+    return basis._replace(mix=matmul(mix, triangular_solve(lower.T, identity)), row_mix=None)
 
 
 def _bound(task: Task, objective: Objective, raw: bool) -> Array:

@@ -5,10 +5,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxlogreg._engine import implicit
+from jaxlogreg._engine import absent, implicit
 from jaxlogreg._engine.conditioning import rounding
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.policy import Plan
@@ -45,6 +46,8 @@ def solution(plan: Plan, problem: Problem, source: Device, standardize: bool) ->
 def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool) -> Solution:
     live = live._replace(rounding=jnp.maximum(live.rounding, rounding(live.l2.dtype)))
     fault = diagnosis.of_inputs(*lax.stop_gradient((live, live_source)))
+    live, rows = absent.masked(live, live_source.rows)
+    live_source = live_source.replace(y=rows.y, weight=rows.weight)
     if standardize:
         live = live.in_units(deviations(live_source, live))
     problem, source = lax.stop_gradient((live._replace(fault=fault), live_source))
@@ -75,4 +78,6 @@ def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool)
     if problem.optimizer is not None and problem.optimizer.is_literal:
         slopes = (part - lax.stop_gradient(part) for part in (intercept, coef))
         intercept, coef = (part + slope for part, slope in zip(raw, slopes, strict=True))
+    if objective.is_present is not None:
+        intercept = jnp.where(objective.is_present | ~usable, intercept, -np.inf)
     return Solution(intercept, coef, free, status, nll * unless_failed, n_iter, history, monitored)

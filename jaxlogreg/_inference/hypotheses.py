@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxlogreg._arrays import triangular_solve
 from jaxlogreg._inference import profile
 from jaxlogreg._inference.inference import Inference
+from jaxlogreg._linalg import triangular_solve
 from jaxlogreg._status import ConvergenceError
 
 # A sandwich's variances are near 1 in these coordinates, or else rounding error.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, triangular_solve
+from jaxlogreg._arrays import Array
+from jaxlogreg._linalg import triangular_solve
 
 # Columns that were stored in float32 repeat one another to about 7 digits.
 NEGLIGIBLE = 1e-6

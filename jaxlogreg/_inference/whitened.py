@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import cholesky, triangular_solve
 from jaxlogreg._engine.conditioning import Medians, rounding
 from jaxlogreg._engine.likelihoods.firth import Firth
 from jaxlogreg._engine.objective.basis import Basis
@@ -21,6 +20,7 @@ from jaxlogreg._engine.objective.statistics import HessianRoot
 from jaxlogreg._engine.sources.host import BLOCK_BYTES, Host
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._inference.observations import Observations, weighted_rows
+from jaxlogreg._linalg import cholesky, triangular_solve
 from jaxlogreg._model.model import Model
 
 # A variance that collinearity inflates this much keeps 11 digits when it comes from the Hessian.

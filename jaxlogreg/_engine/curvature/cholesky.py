@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, cholesky, cholesky_solve, namespace, plus_diagonal, while_loop
+from jaxlogreg._arrays import Array, namespace, plus_diagonal, while_loop
+from jaxlogreg._linalg import cholesky, cholesky_solve, lane_by_lane
 
 
 class Cholesky(NamedTuple):
@@ -19,6 +20,7 @@ class Cholesky(NamedTuple):
         """Return H^-1 vector."""
         return cholesky_solve(self.lower, vector / self.unit) / self.unit
 
+    @lane_by_lane
     def least_eigenvalue(self) -> Array:
         """Return an estimate of it by inverse iteration. One step can be a hundredfold off."""
         vector = cholesky_solve(self.lower, _probe(len(self.unit), self.unit.dtype))
@@ -42,20 +44,26 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
     unit = xp.sqrt(abs(hessian.diagonal()) + size)
     scaled = hessian / unit
     scaled /= unit[:, None]
+    lower, damping = _damped(scaled, unit.dtype.type(np.finfo(unit.dtype).eps * roundings))
+    return Cholesky(lower, unit, damping)
+
+
+@lane_by_lane
+def _damped(matrix: Array, least: Array) -> tuple[Array, Array]:
+    xp = namespace(matrix)
 
     def failed(attempt: tuple[Array, Array]) -> Array:
         lower, damping = attempt
-        # No damping cures a NaN.
-        return ~xp.isfinite(lower[-1, -1]) & (damping < 1e6) & xp.isfinite(unit[0] + unit[-1])
+        is_curable = (damping < 1e6) & xp.isfinite(matrix[0, 0] + matrix[-1, -1])
+        return (damping < least / 2) | (is_curable & ~xp.isfinite(lower[-1, -1]))
 
     def retry(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
         damping = 10 * attempt[1]
-        return cholesky(plus_diagonal(scaled, damping)), damping
+        return cholesky(plus_diagonal(matrix, damping)), damping
 
-    least = unit.dtype.type(np.finfo(unit.dtype).eps * roundings / 10)
-    first = retry((None, least)) if xp is np else (scaled * np.nan, least)
-    lower, damping = while_loop(failed, retry, first)
-    return Cholesky(lower, unit, damping)
+    # A compiled loop makes the first attempt too, so that the program holds only one.
+    untried = matrix, least / 10
+    return while_loop(failed, retry, retry(untried) if xp is np else untried)
 
 
 @functools.lru_cache(maxsize=4)

@@ -33,6 +33,9 @@ class Rung(NamedTuple):
     flattest: Array
     is_regular: Array
 
+    def solve(self, vector: Array) -> Array:
+        return self.curvature.solve(self.level(vector))
+
     def level(self, slope: Array) -> Array:
         is_levelled = isinstance(self.curvature, rungs.Levelled)
         return self.curvature.level(slope) if is_levelled else slope  # type: ignore[attr-defined]
@@ -49,7 +52,7 @@ def buy(
         size: As for `factorize`.
     """
     xp, p, drawn = namespace(point), len(objective.basis.scale), rows.drawn(offer.rows)
-    ridge, is_regular = objective.spread(objective.ridge).reshape(p, -1), np.False_
+    ridge, is_regular = objective.spread(objective.ridge_diagonal).reshape(p, -1), np.False_
     tiny = np.finfo(point.dtype).tiny ** 0.5
     if offer.rung == "whole":
         hessian = objective.ask(drawn, WholeHessian, point).astype(point.dtype, copy=False)
@@ -67,7 +70,10 @@ def buy(
         curvature = rungs.Diagonal.of(intercept_row * objective.basis.free[0], diagonal)
         flattest = point.dtype.type(FLATTEST)
     elif offer.rung == "whole":
-        hessian = plus_diagonal(hessian, (ridge + missed).ravel())
+        if objective.basis.mix is None:
+            hessian = plus_diagonal(hessian, (ridge + missed).ravel())
+        else:
+            hessian = plus_diagonal(hessian + objective.penalty_hessian(), xp.ravel(missed))
         hessian = hessian if shares is None else rungs.with_gauge(hessian, shares)
         if xp is not np or not face.all():
             apart = xp.diag(xp.where(objective.free, diagonal.ravel(), diagonal.max()))
@@ -111,6 +117,8 @@ def _correlated(
     gram = gram_of(drawn).astype(point.dtype, copy=False) * (free & free[:, None])
     shared = rungs.correlation(plus_diagonal(gram, ridge.mean(axis=1)))
     if objective.l1 is None or has_tracer(shared):
+        if objective.l1 is not None:  # A compiled loop has one matrix, for all the logits' faces.
+            shared = shared * (face.any(axis=1) & face.any(axis=1)[:, None])
         inverse = rungs.inverted(shared)
         return rungs.Shared(diagonal**-0.5, inverse), inverse
     on_faces = rungs.Separate.of(diagonal, face, lambda _, face: shared[face].take(face, 1))
@@ -123,6 +131,8 @@ def _shares(objective: Objective, diagonal: Array) -> Array:
         return None
     # Under L2 the optimum's coefficients sum to 0. With no penalty any sum will do, and
     # weighting by curvature keeps rounding error from falling on a light class.
-    weights = namespace(diagonal).where((objective.l2 > 0)[:, None], 1, diagonal)
+    has_l2 = objective.l2 > 0 if objective.basis.mix is None else (objective.l2 > 0).any()[None]
+    weights = namespace(diagonal).where(has_l2[:, None], 1, diagonal)
+    weights = weights if objective.is_present is None else weights * objective.is_present
     shares = weights / row_sums(weights)
     return shares if objective.l1 is None else shares * (objective.l1 == 0)[:, None]

@@ -11,8 +11,6 @@ import numpy as np
 from jaxlogreg._arrays import (
     Array,
     assigned,
-    cholesky,
-    cholesky_inverse,
     has_tracer,
     matmul,
     namespace,
@@ -20,7 +18,9 @@ from jaxlogreg._arrays import (
     row_sums,
 )
 from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.sources.threads import in_threads, shares
+from jaxlogreg._linalg import cholesky, cholesky_inverse
 
 LEAST_SPREAD = 1e-6  # Of a column's sum of squares: what centring leaves of it in float32.
 LEAST_SHARED = 2**20  # Entries of the classes' matrices below which one thread serves them all.
@@ -165,8 +165,20 @@ class Levelled(NamedTuple):
         return step.ravel()
 
 
+def gauged(objective: Objective, hessian: Array, is_level: Array, weights: Array = 1) -> Array:
+    """Return a Hessian whose steps leave the level columns' weighted sums as they are."""
+    if is_level is None:
+        return hessian
+    weights = objective.shaped((objective.free * weights).astype(hessian.dtype))
+    total = row_sums(weights)
+    return with_gauge(hessian, weights * is_level[:, None] / (total + (total == 0)))
+
+
 def with_gauge(hessian: Array, shares: Array) -> Array:
-    """Return a Hessian with curvature in what the logits have in common, as `shares` weigh it."""
+    """Return a Hessian with curvature in what the logits have in common, as `shares` weigh it.
+
+    That is as strong as the Hessian's own, so as not to spoil its condition.
+    """
     xp, (p, K) = namespace(hessian, shares), shares.shape
     strength = row_sums(hessian.diagonal().reshape(p, K))
     blocks = (strength * shares)[:, :, None] * shares[:, None]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogreg._arrays import Array, assigned, has_tracer, matmul, namespace, row_sums, weighted
 from jaxlogreg._engine.likelihoods.terms import SoftmaxHessians, Terms, odds_of
 
+FEW_CELLS = 16  # On a card, rows that add to so few would wait for each other.
 SUM_TOLERANCE = 1e-5  # A softmax in float32 adds up to 1 at least this closely.
 
 
@@ -19,9 +20,14 @@ class Multinomial:
     """loss = -sum_k y_k log p_k. Its gradient is p - y, and its Hessian diag(p) - pp'.
 
     A row's y is its share in each class, or the position of its one class.
+
+    Attributes:
+        is_present: Under a transform, where shapes are fixed, the classes that take part. The
+            others have probability 0 whatever their logits, and their rows count for nothing.
     """
 
     n_classes: int = field(metadata={"static": True})
+    is_present: Array = None
     can_separate: ClassVar[bool] = True
     has_firth_penalty: ClassVar[bool] = False
     has_compact_hessians: ClassVar[bool] = True
@@ -37,7 +43,7 @@ class Multinomial:
     def terms(self, logits: Array, y: Array, weight: Array) -> Terms:
         if y.ndim == 2:
             return self._soft_terms(logits, y, weight)
-        below = logits - logits.max(axis=1, keepdims=True)
+        below = self._below(logits)
         odds = odds_of(below)
         own = _OwnClass(y, odds)
         # The own class stays out of the sum, so that 1 - p keeps its digits as p nears 1.
@@ -57,19 +63,25 @@ class Multinomial:
         loss, residual, hessians = self.terms(logits, largest, weight)
         shares = y / namespace(y).where(total == 0, 1, total)
         excess = weight[:, None] * (self._one_hot(largest, logits.dtype) - shares)
-        below = logits - logits.max(axis=1, keepdims=True)
+        below = self._below(logits)
         return Terms(loss + row_sums(excess * below)[:, 0], residual + excess, hessians)
+
+    def _below(self, logits: Array) -> Array:
+        if self.is_present is not None:
+            logits = jnp.where(self.is_present, logits, -(float(np.finfo(logits.dtype).max) ** 0.5))
+        return _traced_below(logits) if has_tracer(logits) else _below_largest(logits)
 
     def class_weights(self, y: Array, weight: Array) -> Array:
         if y.ndim == 2:
             return matmul(weight, y.astype(weight.dtype, copy=False))
+        if has_tracer(y, weight) and self.n_classes <= FEW_CELLS:
+            return (weight[:, None] * self._one_hot(y, weight.dtype)).sum(axis=0)
         if has_tracer(y, weight):
             return jax.ops.segment_sum(weight, y.astype(np.int32), self.n_classes)
         return np.bincount(y.astype(np.intp), weight, self.n_classes)
 
     def null_intercept(self, class_weights: Array) -> Array:
-        logs = namespace(class_weights).log(class_weights)
-        return logs - logs.mean()
+        return namespace(class_weights).log(class_weights / class_weights.max())
 
     def size(self, y: Array, weight: Array) -> Array:
         return weight.sum()
@@ -91,6 +103,20 @@ class Multinomial:
             return (y[:, None] == np.arange(self.n_classes, dtype=np.int32)).astype(dtype)
         zeros: Array = np.zeros((len(y), self.n_classes), dtype)
         return assigned(zeros, (np.arange(len(y)), y.astype(np.intp)), 1)
+
+
+def _below_largest(logits: Array) -> Array:
+    return logits - logits.max(axis=1, keepdims=True)
+
+
+def _change_below_largest(change: Array, _: Array, logits: Array) -> Array:
+    """JAX's own rule looks for logits equal to the largest, and XLA may round two copies apart."""
+    is_largest = logits.argmax(axis=1)[:, None] == np.arange(logits.shape[1], dtype=np.int32)
+    return change - row_sums(change * is_largest)
+
+
+_traced_below = jax.custom_jvp(_below_largest)
+_traced_below.defjvps(_change_below_largest)
 
 
 class _OwnClass:
@@ -118,16 +144,23 @@ class _OwnClass:
         return matrix
 
 
-def canonical(coef: Array, l1: Array | None, l2: Array) -> Array:
+def mean_over(values: Array, is_present: Array) -> Array:
+    """Return the mean along the last axis, which is kept, of the classes that are present."""
+    if is_present is None:
+        return values.mean(axis=-1, keepdims=True)
+    return (values * (is_present / is_present.sum())).sum(axis=-1, keepdims=True)
+
+
+def canonical(coef: Array, l1: Array | None, l2: Array, is_present: Array = None) -> Array:
     """Return the shortest of the coefficients that have the same probabilities and penalty.
 
     Adding a number to a row of `coef` changes no probability. Without L1, the row then sums to 0.
     Under L1 alone, any shift between its two middle values is as good.
     """
-    xp, K = namespace(coef, l1, l2), coef.shape[1]
-    shift = coef.mean(axis=1)
+    xp, shift = namespace(coef, l1, l2), mean_over(coef, is_present)[:, 0]
+    is_present = np.ones(coef.shape[1], bool) if is_present is None else is_present
     if l1 is not None:
-        ordered = xp.sort(coef, axis=1)
+        ordered, K = xp.sort(xp.where(is_present, coef, np.inf), axis=1), is_present.sum()
         median = xp.clip(shift, ordered[:, (K - 1) // 2], ordered[:, K // 2])
         shift = xp.where(l1 == 0, shift, xp.where(l2 == 0, median, 0))
-    return coef - shift[:, None]
+    return coef - shift[:, None] * is_present

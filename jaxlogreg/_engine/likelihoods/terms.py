@@ -53,6 +53,8 @@ class SoftmaxHessians(NamedTuple):
         return self.weight * (1 - _row_dots(self.p, self.p))
 
     def times(self, change: Array) -> Array:
+        if has_tracer(change):  # No float64 pass will follow, so keep the digits as p nears 1.
+            change -= _row_dots(self.p > 0.5, change)[:, None]
         change -= _row_dots(self.p, change)[:, None]
         change *= self.p
         return weighted(self.weight, change)

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, matmul, namespace, triangular_solve
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._engine.objective.design import Dense, Design, Mixed, Whole, largest_entry
+from jaxlogreg._linalg import triangular_solve
 
 NEAR_ORIGIN = 16  # A column within so many spreads of 0 loses about a digit if it is not centred.
 
@@ -84,6 +85,13 @@ class Basis(NamedTuple):
         return self.from_centred(
             xp.concatenate([(intercept + matmul(self.centre, coef))[None], coef])
         )
+
+    def from_intercept(self, intercept: Array) -> Array:
+        """Return the point that has no coefficients."""
+        xp = namespace(self, intercept)
+        unit = self.scale[0] * (1 if self.mix is None else self.mix[0, 0])
+        is_first = np.arange(len(self.scale)).reshape(-1, *[1] * intercept.ndim) == 0
+        return xp.where(is_first, intercept / unit, 0).astype(self.scale.dtype)
 
     def from_centred(self, centred: Array) -> Array:
         """Return the point that `centred` maps to these values."""

@@ -9,6 +9,7 @@ from jax import lax
 from jaxlogreg._arrays import Array, column_sums, matmul, namespace
 from jaxlogreg._engine.objective import thin
 from jaxlogreg._engine.objective.gram import gram
+from jaxlogreg._linalg import triangle
 
 
 @functools.cache
@@ -82,12 +83,11 @@ class Whole(NamedTuple):
         return xp.where(is_own, within[..., None], across).reshape(p * K, p * K)
 
     def root(self, weights: Array) -> Array:
-        xp, p = namespace(self.matrix, weights), self.matrix.shape[1]
+        xp = namespace(self.matrix, weights)
         A = self.matrix * xp.sqrt(weights)[:, None]
         if xp is not np:  # LAPACK wants columns. Left alone, XLA would transpose all of X for it.
             A = lax.optimization_barrier(A.ravel()).reshape(A.shape)
-        R = xp.linalg.qr(A, mode="r")
-        return xp.pad(R, ((0, p - len(R)), (0, 0)))
+        return triangle(A)
 
     def take(self, columns: Array) -> "Whole":
         return Whole(self.matrix[:, namespace(columns).append(0, 1 + columns)])

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, cholesky, matmul, namespace, triangular_solve
-from jaxlogreg._engine.likelihoods.multinomial import canonical
+from jaxlogreg._arrays import Array, matmul, namespace
+from jaxlogreg._engine.likelihoods.multinomial import canonical, mean_over
 from jaxlogreg._engine.likelihoods.terms import Likelihood
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Evaluation, FirthGradient, Gradient, Hessian
 from jaxlogreg._engine.objective.query import AtPoint, Query
+from jaxlogreg._linalg import cholesky, triangular_solve
 
 
 class Summable(Protocol):
@@ -24,25 +25,34 @@ class Objective(NamedTuple):
         l2: Shape (d + 1,). Its first entry, the intercept's, is 0. Fits side by side have a
             row each.
         l1: Likewise, or None. The basis then mixes no columns. The gradient leaves this term out.
-        gauge: With K classes, adding a number to all K coefficients of a column changes no
-            probability. A penalty of this strength on their sum picks the solution that sums to 0.
     """
 
     likelihood: Likelihood
     basis: Basis
     l2: Array
     l1: Array = None
-    gauge: Array = None
 
     @property
     def free(self) -> Array:
         """Which entries of a point may move."""
-        return self.spread(self.basis.free)
+        if self.is_present is None:
+            return self.spread(self.basis.free)
+        return (self.basis.free[:, None] & self.is_present).ravel()
+
+    @property
+    def is_present(self) -> Array:
+        """Which logits take part, or None if all do."""
+        return getattr(self.likelihood, "is_present", None)
 
     @property
     def ridge(self) -> Array:
         """The curvature of the L2 term in each column, before any mixing."""
         return self.l2 * self.basis.scale * self.basis.scale
+
+    @property
+    def ridge_diagonal(self) -> Array:
+        """That curvature in each coordinate, after any mixing."""
+        return self.ridge if self.basis.mix is None else matmul(self.ridge, self.basis.mix**2)
 
     @property
     def l1_weights(self) -> Array:
@@ -67,24 +77,33 @@ class Objective(NamedTuple):
     def take(self, columns: Array) -> "Objective":
         """Return the objective of the intercept and some columns of X."""
         entries = namespace(columns).append(0, 1 + columns)
-        per_column = (
-            None if v is None else v[..., entries] for v in (self.l2, self.l1, self.gauge)
-        )
-        return Objective(self.likelihood, self.basis.take(columns), *per_column)
+        l1 = None if self.l1 is None else self.l1[..., entries]
+        return Objective(self.likelihood, self.basis.take(columns), self.l2[..., entries], l1)
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
         return self.basis.to_raw(self.shaped(point))
 
     def from_raw(self, intercept: Array, coef: Array) -> Array:
-        return self.basis.from_raw(intercept, coef).ravel()
+        return self.basis.from_raw(intercept, coef).ravel() * self.free
 
-    def levelled(self, point: Array) -> Array:
-        """Return the point with the same probabilities at which the gauge's penalty is 0."""
-        if self.gauge is None:
+    @property
+    def is_level(self) -> Array:
+        """The columns whose K coefficients add up to 0, or None if their sum matters.
+
+        Adding a number to all K changes no probability. Only an L1 term prefers another sum.
+        """
+        if not self.likelihood.ignores_shift:
+            return None
+        return np.ones(len(self.l2), bool) if self.l1 is None else self.l1 == 0
+
+    def levelled(self, point: Array, is_level: Array = None) -> Array:
+        """Return the point with the same probabilities whose columns that are level add up to 0."""
+        if not self.likelihood.ignores_shift:
             return point
-        point = self.shaped(point)
-        return (point - point.mean(axis=1, keepdims=True) * (self.gauge > 0)[:, None]).ravel()
+        point, is_level = self.shaped(point), self.is_level if is_level is None else is_level
+        shift = mean_over(point, self.is_present) * is_level[:, None]
+        return (point - (shift if self.is_present is None else shift * self.is_present)).ravel()
 
     def estimates(self, point: Array) -> tuple[Array, Array]:
         """As `to_raw`, with the freedom that several classes leave taken up in a stated way."""
@@ -92,7 +111,8 @@ class Objective(NamedTuple):
         if not self.likelihood.ignores_shift:
             return intercept, coef
         l1 = None if self.l1 is None else self.l1[1:]
-        return intercept - intercept.mean(), canonical(coef, l1, self.l2[1:])
+        intercept = intercept - mean_over(intercept, self.is_present)
+        return intercept, canonical(coef, l1, self.l2[1:], self.is_present)
 
     def ask(self, source: Summable, kind: type[AtPoint], point: Array, *more: Array) -> Any:
         """Return the source's answer to a query of this kind at `point`."""
@@ -118,28 +138,20 @@ class Objective(NamedTuple):
             total = xp.vdot(self.spread(self.ridge) * point, point) / 2
         else:
             total = (self.l2 * self.basis.centred(self.shaped(point)).T ** 2).sum() / 2
-        if self.gauge is not None:
-            total += (self.gauge * self.shaped(point).sum(axis=1) ** 2).sum() / 2
         return total if self.l1 is None else total + xp.vdot(self.l1_weights, abs(point))
 
     def penalty_gradient(self, point: Array) -> Array:
         """Return that of the smooth terms. It is also their Hessian times the point."""
-        if self.basis.mix is None and self.gauge is None:
+        if self.basis.mix is None:
             return self.spread(self.ridge) * point
         slope = self.l2 * self.basis.centred(self.shaped(point)).T * self.basis.scale
-        slope = slope if self.basis.mix is None else matmul(slope, self.basis.mix)
-        if self.gauge is not None:
-            slope += self.gauge * self.shaped(point).sum(axis=1)
-        return slope.T.ravel()
+        return matmul(slope, self.basis.mix).T.ravel()
 
     def penalty_hessian(self) -> Array:
         xp, mix = namespace(self.l2, self.basis.scale), self.basis.mix
         penalty = xp.diag(self.ridge) if mix is None else matmul(mix.T * self.ridge, mix)
         for K in self.likelihood.shape:
-            blocks = penalty[:, None, :, None] * xp.eye(K, dtype=penalty.dtype)[:, None]
-            if self.gauge is not None:
-                blocks = blocks + xp.diag(self.gauge)[:, None, :, None]
-            penalty = blocks.reshape(len(penalty) * K, -1)
+            penalty = xp.kron(penalty, xp.eye(K, dtype=penalty.dtype))
         return penalty
 
     def complete(

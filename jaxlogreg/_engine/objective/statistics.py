@@ -10,6 +10,7 @@ from jaxlogreg._engine.likelihoods.terms import Likelihood
 from jaxlogreg._engine.objective.design import Design, Whole, largest_power
 from jaxlogreg._engine.objective.query import AtPoint, Query
 from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._linalg import triangle
 
 OUTLIER = 100  # Rows further out than this many spreads are pulled in when choosing coordinates.
 
@@ -79,8 +80,7 @@ class PlainGram(Query):
 
 
 def _stacked(a: Array, b: Array) -> Array:
-    xp = namespace(a, b)
-    return xp.linalg.qr(xp.concatenate([a, b]), mode="r")
+    return triangle(namespace(a, b).concatenate([a, b]))
 
 
 class GramRoot(Gram):

@@ -4,15 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import (
-    Array,
-    cholesky,
-    cholesky_solve,
-    matmul,
-    namespace,
-    plus_diagonal,
-    select,
-)
+from jaxlogreg._arrays import Array, matmul, namespace, plus_diagonal, select
 from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.cholesky import Cholesky, factorize
 from jaxlogreg._engine.objective.derivatives import Evaluation
@@ -20,17 +12,25 @@ from jaxlogreg._engine.objective.design import largest_power
 from jaxlogreg._engine.solver import faces, proof
 from jaxlogreg._engine.solver.newton import Step
 from jaxlogreg._engine.solver.state import State
+from jaxlogreg._linalg import cholesky, cholesky_solve
 
 EARLY_STEPS = 15  # Most fits have ended by then.
 FAR = 1e-4  # A relative gap above which a step along a face is damped.
 
 
 class Memory(NamedTuple):
-    """A bound on how far the last step moved any logit, its relative decrease, and its number."""
+    """What carries over from step to step.
+
+    Attributes:
+        movement: A bound on how far the last step moved any logit.
+        decrease: Its relative decrease of the objective.
+        factor: Its Hessian, unless there is an L1 term. A compiled run hands that on.
+    """
 
     movement: Array
     decrease: Array
     number: Array
+    factor: Cholesky | None = None
 
 
 class Exact(NamedTuple):
@@ -53,7 +53,11 @@ class Exact(NamedTuple):
     by_own_curvature: bool = False
 
     def start(self, point: Array) -> Memory:
-        return Memory(*namespace(point).array([np.inf, np.inf, 0], point.dtype))
+        xp, memory = namespace(point), Memory(*np.array([np.inf, np.inf, 0], point.dtype))
+        if xp is np or self.l1_weights is not None:
+            return memory
+        nothing = xp.zeros((len(point), len(point)), point.dtype)
+        return memory._replace(factor=Cholesky(nothing, point, memory.number))
 
     def step(self, state: State, evaluation: Evaluation) -> Step:
         point, (value, gradient, hessian, fourth_moments) = state.trial, evaluation
@@ -72,7 +76,8 @@ class Exact(NamedTuple):
         # A flat direction with a slope is only a poor start; one without is the end.
         is_flat = ~is_regular & proof.is_exhausted(decrease)
         status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
-        return Step(change, status, Memory(movement, decrease, number))
+        kept = None if state.memory.factor is None else factor
+        return Step(change, status, Memory(movement, decrease, number, kept))
 
     def _along_faces(
         self, state: State, evaluation: Evaluation, size: Array

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogreg._arrays import Array, cond, has_tracer, namespace, select, when
+from jaxlogreg._arrays import Array, has_tracer, namespace, select, when
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients
@@ -111,12 +111,14 @@ class _Aim(NamedTuple):
     Attributes:
         is_near: Whether the point is as near the optimum as the rung can tell.
         is_close: Whether the step is solved closely enough to end the fit.
+        damping: Of the diagonal, in the coordinates that have an L1 term.
     """
 
     goal: Array
     most: Array
     is_near: Array
     is_close: Array
+    damping: Array
 
 
 class _Change(NamedTuple):
@@ -158,7 +160,8 @@ class Inexact(NamedTuple):
         if has_tracer(point):  # A compiled loop needs the shapes of its rung from the start.
             assert self.plan.offer is not None
             rounded = point.astype(self.hessians.dtype)
-            buy = functools.partial(self.hessians.buy, self.plan.offer, lambda: None)
+            rows = functools.partial(self.hessians.curved, rounded)
+            buy = functools.partial(self.hessians.buy, self.plan.offer, rows)
             shapes = jax.eval_shape(buy, rounded, self.free, rounded[0])
             rung = jax.tree.map(jax.numpy.zeros_like, shapes)
         return Memory(rung, Ledger.first(self.plan, point.dtype), one, one, unknown, np.int32(0))
@@ -167,7 +170,12 @@ class Inexact(NamedTuple):
         point, size = state.trial, abs(evaluation.value) + self.floor
         rounded = point.astype(self.hessians.dtype, copy=False)
         slope = faces.steepest_slope(point, evaluation.gradient, self.l1_weights)
-        curved = functools.cache(lambda: evaluation.curved or self.hessians.curved(rounded))
+
+        def curved() -> Any:
+            return evaluation.curved or self.hessians.curved(rounded)
+
+        if not has_tracer(point):  # Under a trace, one branch cannot use what another has made.
+            curved = functools.cache(curved)
         face = faces.face_at(point, slope, self.l1_weights, self.free)
         memory = self._renewed(state.memory, curved, rounded, face, size)
         at = self._position(memory, point, evaluation.gradient, slope, face, size)
@@ -213,18 +221,16 @@ class Inexact(NamedTuple):
         else:
             excess = 4 * estimate
         needs_certificate = ~self.may_be_flat & ~(rung.is_regular & self._proves_by_hessian(memory))
-        excess = cond(
-            needs_certificate & (gap < ROUGHLY**3),
-            lambda: xp.maximum(
-                excess, proof.shortfall(self.objective, rung, point, slope, size, self.tol)
-            ),
-            lambda: excess,
-        )
+        needs_certificate &= gap < ROUGHLY**3
+        if xp is not np or needs_certificate:
+            shortfall = proof.shortfall(self.objective, rung, point, slope, size, self.tol)
+            excess = xp.maximum(excess, select(needs_certificate, shortfall, excess))
         return _Position(point, gradient, size, unit, right, guess, energy, gap, excess)
 
     def _proves_by_hessian(self, memory: Memory) -> bool:
         is_whole = memory.ledger.offer.rung == "whole" and self.l1_weights is None
-        return is_whole and (self.plan.needs_hessian or self.plan.samples is not None)
+        is_mixed = self.objective.basis.mix is not None
+        return is_whole and (self.plan.needs_hessian or self.plan.samples is not None or is_mixed)
 
     def _proved(self, at: _Position, memory: Memory) -> tuple[Array, Array, Memory]:
         """Return whether the fit has ended, and its last step."""
@@ -256,7 +262,7 @@ class Inexact(NamedTuple):
     def _solved(
         self, at: _Position, memory: Memory, curved: Callable[[], Any], state: State
     ) -> Step:
-        xp, point, aim = namespace(at.point), at.point, self._aim(at, memory)
+        xp, point, aim = namespace(at.point), at.point, self._aim(at, memory, state.n_iter)
         rounded = point.astype(self.hessians.dtype, copy=False)
 
         def hessian() -> ConjugateGradients:
@@ -277,7 +283,12 @@ class Inexact(NamedTuple):
             status = proof.status(is_over & (gap < ROUGHLY**3), False)
             movement, is_near = memory.movement, aim.is_near
         else:
-            status, movement, is_near = self._judged(at, aim, memory, solved, 2 * gap)
+            movement = when(
+                aim.is_close,
+                lambda: self._movement(memory, curved(), point, change),
+                point.dtype.type(np.inf),
+            )
+            status, movement, is_near = self._judged(at, aim, memory, solved, 2 * gap, movement)
 
         ledger = memory.ledger.after_step(products, contraction, after)
         goes_on = (at.energy >= 0) & (left < np.inf) & ~policy.gives_up(self.plan, ledger)
@@ -287,17 +298,23 @@ class Inexact(NamedTuple):
         memory = Memory(memory.rung, ledger, at.gap, stretch, movement, memory.near_steps + is_near)
         return Step(change, status, memory, products)
 
-    def _aim(self, at: _Position, memory: Memory) -> _Aim:
+    def _aim(self, at: _Position, memory: Memory, n_iter: Array) -> _Aim:
         xp, dtype = namespace(at.point), at.point.dtype
-        rounding = SEARCH_TOL * 10 if self.is_search else float(np.finfo(dtype).eps) ** 1.5
-        is_near = at.gap <= xp.maximum(self.tol / 4, rounding)
+        eps, rigour = float(np.finfo(dtype).eps), policy.rigour(self.plan, n_iter)
+        is_near = at.gap <= xp.maximum(
+            self.tol / 4, SEARCH_TOL * 10 if self.is_search else eps**1.5
+        )
         is_close = is_near & self._has_exact_products & (self.may_be_flat | (memory.near_steps > 0))
         forcing = xp.clip(at.gap**FORCING, CLOSELY, ROUGHLY)
         # The next gradient will not be quite what the model says, so aim a little beyond.
         wanted = xp.maximum(0.25 / at.excess, SEARCH_TOL / 4 / at.gap if self.is_search else 0)
-        share = select(is_close, dtype.type(CLOSELY), xp.clip(wanted, forcing, ROUGHLY))
+        share = xp.maximum(rigour * xp.clip(wanted, forcing, ROUGHLY), CLOSELY)
+        share = select(is_close, dtype.type(CLOSELY), share)
         most = select(is_close, MOST_PRODUCTS, policy.most_products(memory.ledger))
-        return _Aim((share * at.energy).astype(at.energy.dtype), most, is_near, is_close)
+        # A face of the L1 term may be flat. The damping fades as the optimum nears.
+        # In a step that may end the fit it would hide a long way to go, and so is next to none.
+        damping = select(is_close, eps**0.8, rigour * xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
+        return _Aim((share * at.energy).astype(at.energy.dtype), most, is_near, is_close, damping)
 
     def _smooth_change(
         self,
@@ -324,11 +341,7 @@ class Inexact(NamedTuple):
     def _change_along_faces(
         self, at: _Position, aim: _Aim, rung: Rung, hessian: ConjugateGradients
     ) -> _Change:
-        xp, eps = namespace(at.point), float(np.finfo(at.point.dtype).eps)
-        # A face of the L1 term may be flat. The damping fades as the optimum nears.
-        # In a step that may end the fit it would hide a long way to go, and so is next to none.
-        fading = select(aim.is_close, eps**0.8, xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
-        damping = (fading * rung.diagonal * (self.l1_weights > 0)).astype(self.hessians.dtype)
+        damping = (aim.damping * rung.diagonal * (self.l1_weights > 0)).astype(self.hessians.dtype)
         model = _Products(hessian, damping, at.unit, aim.goal, aim.most)
         change, slope, is_final, products = faces.minimum(
             model, at.point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
@@ -336,12 +349,17 @@ class Inexact(NamedTuple):
         return _Change(change, model.energy(slope), is_final & (products < aim.most), products)
 
     def _judged(
-        self, at: _Position, aim: _Aim, memory: Memory, solved: _Change, decrease: Array
+        self,
+        at: _Position,
+        aim: _Aim,
+        memory: Memory,
+        solved: _Change,
+        decrease: Array,
+        movement: Array,
     ) -> tuple[Array, Array, Array]:
         """Return a step's status, how far it moves a logit, and whether it counts as near."""
         xp, point, rung = namespace(at.point), at.point, memory.rung
-        unknown, eps = point.dtype.type(np.inf), float(np.finfo(point.dtype).eps)
-        movement = when(aim.is_close, lambda: self._movement(memory, point, solved.change), unknown)
+        eps = float(np.finfo(point.dtype).eps)
         # The solve may have ignored a light class. A step leaves the square of its movement.
         errors, is_light = proof.intercept_errors(
             self.objective, rung, point, rung.level(at.gradient)
@@ -357,9 +375,8 @@ class Inexact(NamedTuple):
         status = proof.status(is_optimum & ~is_stale, is_flat)
         return status, movement, aim.is_near & (of_light**4 <= tol)
 
-    def _movement(self, memory: Memory, point: Array, change: Array) -> Array:
+    def _movement(self, memory: Memory, rows: Any, point: Array, change: Array) -> Array:
         """Return the most that a step moves any logit; infinity if a direction may be flat."""
-        rows = self.hessians.curved(point)
         movement = self.hessians.movement(rows, point, change)
         if not self.plan.request.n_unpenalised:
             return movement

@@ -23,6 +23,7 @@ class Progress(NamedTuple):
         passes: Over all the rows.
         offer: The last rung bought on the host, or None after Newton's method.
         memory: That rung, and what else a later run of inexact steps can go on from.
+        curvature: What a transformed run ended with: a likeness of the Hessian near `point`.
         history: The objective at the start and after each step. If traced, it is padded with NaN.
     """
 
@@ -35,6 +36,7 @@ class Progress(NamedTuple):
     passes: Array
     offer: Any = None
     memory: Any = None
+    curvature: Any = None
 
     @classmethod
     def at(cls, point: Array, status: Array = RUNNING) -> "Progress":

@@ -56,6 +56,8 @@ def shortfall(
     The gap must be small, the intercepts settled, and each coefficient's error small beside the
     largest. Where there is no L2 term, a cautious share of the diagonal stands in for it.
     """
+    if objective.basis.mix is not None:  # The penalty bounds the curvature of the columns alone.
+        return point.dtype.type(np.inf)
     xp, p = namespace(point), len(objective.basis.scale)
     K, diagonal = len(point) // p, rung.diagonal.reshape(p, -1)
     ridge = objective.spread(objective.ridge).reshape(p, K)[1:]

@@ -15,13 +15,13 @@ from jax.sharding import PartitionSpec
 
 from jaxlogreg._arrays import Array, compiled, to_host
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import EachHessian
-from jaxlogreg._engine.objective.design import Whole
+from jaxlogreg._engine.objective.derivatives import EachHessian, Evaluation, Gradient
+from jaxlogreg._engine.objective.design import Design, Whole
 from jaxlogreg._engine.objective.lanes import pooled
 from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
 from jaxlogreg._engine.objective.statistics import Distances
-from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows, merged_blocks
+from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
 
@@ -66,6 +66,18 @@ class Device(Resident):
 
     def per_row(self, query: Query) -> Any:
         return self._on_shards(Device._per_row, query, PartitionSpec(self.axes))
+
+    def expand(self, query: Gradient) -> tuple[Evaluation, "Device | None"]:
+        if self.mesh is not None:
+            return self.sum(query), None
+
+        def answer(rows: Rows, is_new: Array) -> tuple[Evaluation, Any]:
+            total, curved = query.expanded(self._design(query, rows), query.only(rows, is_new))
+            return total, curved.hessians
+
+        total, hessians = self._in_blocks(query, answer)
+        rows: Any = CurvedRows(self.rows.X, hessians)
+        return total, dataclasses.replace(self, rows=rows)
 
     @compiled()
     def pilot(self) -> Rows:
@@ -129,9 +141,11 @@ class Device(Resident):
     def _n_shards(self) -> int:
         return 1 if self.mesh is None else int(np.prod([self.mesh.shape[a] for a in self.axes]))
 
+    def _design(self, query: Query, rows: Rows) -> Design:
+        return Whole(rows.X) if self.is_design else query.basis.design(rows.X, self.dtype)
+
     def _answer(self, query: Query, rows: Rows) -> Any:
-        Z = Whole(rows.X) if self.is_design else query.basis.design(rows.X, self.dtype)
-        return query(Z, rows)
+        return query(self._design(query, rows), rows)
 
     def _block_rows(self, query: Query) -> int:
         n = self.shape[0]
@@ -139,6 +153,8 @@ class Device(Resident):
             return n
         if self.platform == "cpu":
             return min(block_rows(query, CPU_BLOCK_BYTES), n)
+        if query.n_logits == 1 and not query.is_quadratic:
+            return n  # A card centres the rows as it multiplies them by a vector, and copies none.
         return min(block_rows(query, min(GPU_BLOCK_BYTES, self.rows.X.nbytes // 8)), n)
 
     def _block(self, start: Array, size: int) -> Rows:
@@ -153,32 +169,42 @@ class Device(Resident):
         return jax.tree.map(cut, self.rows)
 
     def _sum(self, query: Query) -> Any:
-        n, size = self.shape[0], self._block_rows(query)
-        if size == n:
-            return self._answer(query, self.rows)
+        def answer(rows: Rows, is_new: Array) -> tuple[Any, None]:
+            return self._answer(query, query.only(rows, is_new)), None
 
-        def answer(index: Array) -> Any:
-            # The last block steps back to stay inside X, and gives the overlap no weight.
-            start = jnp.minimum(index * size, n - size)
-            rows, new = self._block(start, size), start + jnp.arange(size) >= index * size
-            return self._answer(query, query.only(rows, new))
-
-        return merged_blocks(query, answer, -(-n // size))
+        return self._in_blocks(query, answer)[0]
 
     def _per_row(self, query: Query) -> Any:
+        return self._in_blocks(query, lambda rows, _: (None, self._answer(query, rows)))[1]
+
+    def _in_blocks(
+        self, query: Query, answer: Callable[[Rows, Array], tuple[Any, Any]]
+    ) -> tuple[Any, Any]:
+        """Return the merged totals, and the joined entries for each row, that the blocks give.
+
+        The last block steps back to stay inside X, so `answer` is told which rows are new in it.
+        That block goes first, and the one before then writes over its entries for the others.
+        """
         n, size = self.shape[0], self._block_rows(query)
         if size == n:
-            return self._answer(query, self.rows)
-        answer = jax.jit(lambda start: self._answer(query, self._block(start, size)))
+            return answer(self.rows, jnp.ones(n, bool))
+        count = -(-n // size)
 
-        def fill(index: Array, result: Any) -> Any:
-            start = jnp.minimum(index * size, n - size)
+        @jax.jit  # So that it is traced only once.
+        def of_block(done: Array) -> tuple[Array, Any, Any]:
+            first = (count - 1 - done) * size
+            start = jnp.minimum(first, n - size)
+            return start, *answer(self._block(start, size), start + jnp.arange(size) >= first)
+
+        def add(done: Array, found: tuple[Any, Any]) -> tuple[Any, Any]:
+            start, total, entries = of_block(done)
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            return jax.tree.map(put, result, answer(start))
+            merged = None if total is None else query.merge(found[0], total)
+            return merged, jax.tree.map(put, found[1], entries)
 
-        shapes = answer.eval_shape(0)
-        empty = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), shapes)
-        return lax.fori_loop(0, -(-n // size), fill, empty)
+        _, total, entries = of_block.eval_shape(0)
+        empty = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), entries)
+        return lax.fori_loop(0, count, add, (jax.tree.map(jnp.zeros_like, total), empty))
 
     def _on_shards(self, local: Callable[["Device", Any], Any], argument: Any, out: Any) -> Any:
         if self.mesh is None:

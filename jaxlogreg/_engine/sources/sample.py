@@ -1,8 +1,8 @@
 """Samples of a large table. They choose the start and the preconditioner, never the answer."""
 
-import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, has_tracer, namespace
@@ -11,6 +11,7 @@ from jaxlogreg._engine.objective.rows import Rows, joined
 
 PILOT = 1024
 MOST_CLASSES = 1024  # Beyond this many, classes share a count. A rare one may then be missed.
+MOST_COUNTED = 2**15
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly in [0, 1), with no period.
 
 
@@ -29,28 +30,34 @@ class Sample(NamedTuple):
         """Return about `size` of the rows. One of great importance is sure to be among them."""
         if size >= len(self.importance):
             return self
+        if has_tracer(self.importance):
+            return self._by_strata(size | 1)
         return self.thinned(rate_for(self.importance, size), size)
 
     def thinned(self, rate: Array, size: int, first: int = 0) -> "Sample":
         """Return each row with the chance min(1, rate importance); it is row `first` onward."""
-        xp, n = namespace(self.importance), len(self.importance)
-        drawn = _uniform(self.importance, first + size) < rate * self.importance
-        if has_tracer(drawn):  # The length must be fixed: the mean and four deviations.
-            ranks, wanted = xp.cumsum(drawn), xp.arange(min(size + 4 * math.isqrt(size), n))
-            index = xp.minimum(xp.searchsorted(ranks, wanted, side="right"), n - 1)
-            real = wanted < ranks[-1]
-        else:
-            index, real = np.flatnonzero(drawn), True
-        rows, importance = self.rows.take(index), self.importance[index]
-        boost = xp.where(real, 1 / xp.minimum(rate * importance, 1), 0)
-        return Sample(rows._replace(weight=rows.weight * boost), importance * boost)
+        index = np.flatnonzero(_uniform(self.importance, first + size) < rate * self.importance)
+        return self._taken(index, 1 / np.minimum(rate * self.importance[index], 1))
+
+    def _by_strata(self, size: int) -> "Sample":
+        """Return one row of each stratum, since a compiled sample's length must be fixed."""
+        running = _strata(self.importance, size).cumsum(axis=0)
+        total = running[-1]
+        rank = (running <= _uniform(total, size) * (1 - 1e-6) * total).sum(axis=0)
+        index = jnp.minimum(rank * size + jnp.arange(size), len(self.importance) - 1)
+        own = self.importance[index]
+        return self._taken(index, jnp.where(own > 0, total / own, 0))
+
+    def _taken(self, index: Array, boost: Array) -> "Sample":
+        rows = self.rows.take(index)
+        return Sample(rows._replace(weight=rows.weight * boost), self.importance[index] * boost)
 
 
-def rate_for(importance: Array, size: float) -> Array:
+def rate_for(importance: np.ndarray, size: float) -> float:
     """Return r such that the chances, min(1, r importance), add up to about `size`."""
-    xp, rate = namespace(importance), size / importance.sum()
+    rate = size / importance.sum()
     for _ in range(2):  # The rows that are sure to be drawn leave room for the others.
-        rate = rate * size / xp.minimum(rate * importance, 1).sum()
+        rate = rate * size / np.minimum(rate * importance, 1).sum()
     return rate
 
 
@@ -59,6 +66,11 @@ def chosen(importance: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     chance = rate_for(importance, size) * importance
     index = np.flatnonzero(_uniform(importance, size) < chance)
     return index, 1 / np.minimum(chance[index], 1)
+
+
+def _strata(values: Array, count: int) -> Array:
+    """Return the values with a column for each remainder of their position, padded with 0."""
+    return jnp.pad(values, (0, -len(values) % count)).reshape(-1, count)
 
 
 def _uniform(like: Array, first: int) -> Array:
@@ -94,20 +106,31 @@ def importance(rows: Rows, distances: Array) -> Array:
         distances: Each row's squared distance from the centre, in standard deviations.
     """
     xp, (n, d) = namespace(rows, distances), rows.X.shape
-    # Beyond the cap a row is all but certain to be drawn, and would only crowd out others.
-    wanted = xp.fmax(xp.fmin(distances, 1000 * (d + 1)), (d + 1) / 2) * rows.weight
+    # Beyond the cap a row is all but certain to be drawn, and would only crowd out others. In a
+    # compiled sample those are just the rest of its stratum.
+    wanted = (
+        xp.fmax(xp.fmin(distances, (1e3 if xp is np else 1e6) * (d + 1)), (d + 1) / 2) * rows.weight
+    )
     labels = rows.y if rows.y.ndim == 1 else rows.y.argmax(axis=1)
     classes = (labels.clip(0, 2**30) + 0.5).astype(np.int32) & (MOST_CLASSES - 1)
-    counts = np.bincount(classes) if xp is np else xp.bincount(classes, length=MOST_CLASSES)
-    boost = n / (4 * xp.maximum(xp.count_nonzero(counts), 2) * xp.maximum(counts, 1))
+    if xp is np:
+        counted, counts = classes, np.bincount(classes)
+    else:  # On a card, rows that add to one cell wait for each other. A class not seen is rare.
+        counted = classes[:: n // MOST_COUNTED | 1]
+        counts = xp.bincount(counted, length=MOST_CLASSES)
+    boost = len(counted) / (4 * xp.maximum(xp.count_nonzero(counts), 2) * xp.maximum(counts, 1))
     return pooled(rows.X, wanted * xp.maximum(boost, 1).astype(wanted.dtype)[classes])
 
 
 def scattered(active: Array, count: int) -> Array:
     """Return the indices of `count` active rows, spread evenly but with no period."""
-    xp = namespace(active)
+    if has_tracer(active):  # From each stratum, the row that comes first in a fixed shuffle.
+        keys = _strata(active + _uniform(active.astype(np.float32), 0) / 2, min(count, len(active)))
+        index = keys.argmax(axis=0) * keys.shape[1] + jnp.arange(keys.shape[1])
+        index = jnp.where(active[index], index, active.argmax())
+        return index if count == len(index) else index[np.arange(count) % len(index)]
     fractions = np.sort(np.arange(count) * GOLDEN % 1)
-    if xp is np and (active.all() or not count):
+    if active.all() or not count:
         return (fractions * len(active)).astype(int)
-    rank = xp.cumsum(active)
-    return xp.searchsorted(rank, (fractions * rank[-1]).astype(rank.dtype), side="right")
+    rank = np.cumsum(active)
+    return np.searchsorted(rank, (fractions * rank[-1]).astype(rank.dtype), side="right")

@@ -1,0 +1,118 @@
+"""Factorisations and triangular solves, for NumPy arrays and for tracers.
+
+On the CPU, jaxlib shares a batch of matrices among XLA's threads, and waits for them from inside
+one. Two such calls at once can take every thread, and then both wait for ever. Nothing here is
+ever batched on the CPU, so that cannot happen, whatever else the caller's program does.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from scipy.linalg import blas, lapack
+
+from jaxlogreg._arrays import Array, has_tracer, namespace
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def lane_by_lane(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Return the function of pytrees, whose `vmap` is a loop on the CPU. It has no derivative."""
+    traced = custom_vmap(function)
+    traced.def_vmap(lambda _, batched, *arguments: over_lanes(traced, function, batched, arguments))
+
+    @functools.wraps(function)
+    def either(*arguments: Any) -> Any:
+        return traced(*arguments) if has_tracer(*arguments) else function(*arguments)
+
+    return either  # type: ignore[return-value]
+
+
+def over_lanes(
+    on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], batched: Any, arguments: Any
+) -> tuple[Any, Any]:
+    """Return a rule's result for `custom_vmap`: a loop of one function, or `vmap` of the other."""
+    leaves, tree = jax.tree.flatten(arguments)
+    moving = [k for k, has_lanes in enumerate(jax.tree.leaves(batched)) if has_lanes]
+
+    def of_lane(function: Callable[..., Any], values: list[Array]) -> Any:
+        own = dict(zip(moving, values, strict=True))
+        return function(*tree.unflatten(own.get(k, leaf) for k, leaf in enumerate(leaves)))
+
+    result = lax.platform_dependent(
+        [leaves[k] for k in moving],
+        cpu=functools.partial(lax.map, functools.partial(of_lane, on_cpu)),
+        default=jax.vmap(functools.partial(of_lane, elsewhere)),
+    )
+    return result, jax.tree.map(lambda _: True, result)
+
+
+def _solver(solve: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """As `lane_by_lane`, but lanes that share the matrix become columns of one right-hand side."""
+    traced = custom_vmap(solve)
+
+    @traced.def_vmap
+    def _(lanes: int, batched: list[bool], matrix: Array, right: Array) -> tuple[Array, bool]:
+        if batched[0]:
+            return over_lanes(traced, solve, batched, (matrix, right))
+        columns = right.swapaxes(0, 1)
+        solved = traced(matrix, columns.reshape(len(matrix), -1))
+        return solved.reshape(columns.shape).swapaxes(0, 1), True
+
+    return traced
+
+
+_cholesky_solve = _solver(lambda lower, right: jax.scipy.linalg.cho_solve((lower, True), right))
+_upper_solve = _solver(lambda upper, right: jax.scipy.linalg.solve_triangular(upper, right))
+
+
+@lane_by_lane
+def cholesky(matrix: Array) -> Array:
+    """Return the lower Cholesky factor, or NaNs if the matrix is not positive definite."""
+    if has_tracer(matrix):
+        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+    potrf = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
+    lower, failure = potrf(matrix.T, lower=True)
+    return lower * np.nan if failure else lower
+
+
+def cholesky_solve(lower: Array, right: Array) -> Array:
+    if has_tracer(lower, right):
+        return _cholesky_solve(lower, right)
+    trsv = blas.strsv if lower.dtype == np.float32 else blas.dtrsv  # Quicker than potrs.
+    return trsv(lower, trsv(lower, right, lower=True), lower=True, trans=1, overwrite_x=True)
+
+
+def cholesky_inverse(lower: Array) -> Array:
+    if has_tracer(lower):
+        return cholesky_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
+    half = (lapack.spotri if lower.dtype == np.float32 else lapack.dpotri)(lower, lower=True)[0]
+    whole = half + half.T
+    whole.flat[:: len(whole) + 1] = half.diagonal()
+    return whole
+
+
+def triangular_solve(upper: Array, right: Array) -> Array:
+    if has_tracer(upper, right):
+        return _upper_solve(upper, right)
+    return lapack.dtrtrs(upper, right)[0]
+
+
+@lane_by_lane
+def triangle(matrix: Array) -> Array:
+    """Return the square, upper triangular R with R'R = matrix' matrix, without squaring it."""
+    xp = namespace(matrix)
+    R = xp.linalg.qr(matrix, mode="r")
+    return xp.pad(R, ((0, R.shape[1] - len(R)), (0, 0)))
+
+
+@lane_by_lane
+def qr(matrix: Array) -> tuple[Array, Array]:
+    Q, R = namespace(matrix).linalg.qr(matrix)
+    return Q, R

@@ -23,6 +23,7 @@ Tree = TypeVar("Tree")
 
 # JAX 0.10's older code generator compiles our many small kernels in two thirds of the time.
 QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+SMALL_CONSTANT = 300
 _PLAIN = frozenset(
     [np.ndarray, np.float64, np.float32, np.int32, np.bool_, float, int, bool, type(None)]
 )
@@ -121,13 +122,24 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(of_leaf, tree)
 
 
+def identity(like: Array) -> Array:
+    """Return an identity matrix as wide as `like`. A small one is a constant, and so no kernel."""
+    size = like.shape[-1]
+    return (namespace(like) if size > SMALL_CONSTANT else np).eye(size, dtype=like.dtype)
+
+
 def plus_diagonal(matrix: Array, diagonal: Array) -> Array:
     """Return the matrix with a vector or a number added to its diagonal."""
     if has_tracer(matrix, diagonal):
-        return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal
+        return matrix + identity(matrix) * diagonal
     result = matrix.copy()
     result.reshape(-1)[:: len(matrix) + 1] += diagonal
     return result
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """Return the diagonal. JAX's own takes two kernels more, to gather it."""
+    return matrix.ravel()[:: len(matrix) + 1] if has_tracer(matrix) else matrix.diagonal()
 
 
 def assigned(array: Array, index: Array, values: Array) -> Array:

@@ -10,26 +10,27 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from scipy.linalg import blas, lapack
 
-from jaxlogreg._arrays import Array, has_tracer, namespace
+from jaxlogreg._arrays import Array, has_tracer, identity, namespace
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def lane_by_lane(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Return the function of pytrees, whose `vmap` is a loop on the CPU. It has no derivative."""
     traced = custom_vmap(function)
+    plain: Callable[..., Any] = function
     traced.def_vmap(lambda _, batched, *arguments: over_lanes(traced, function, batched, arguments))
 
     @functools.wraps(function)
     def either(*arguments: Any) -> Any:
-        return traced(*arguments) if has_tracer(*arguments) else function(*arguments)
+        return traced(*arguments) if has_tracer(*arguments) else plain(*arguments)
 
     return either  # type: ignore[return-value]
 
@@ -43,7 +44,9 @@ def over_lanes(
 
     def of_lane(function: Callable[..., Any], values: list[Array]) -> Any:
         own = dict(zip(moving, values, strict=True))
-        return function(*tree.unflatten(own.get(k, leaf) for k, leaf in enumerate(leaves)))
+        return function(
+            *jax.tree.unflatten(tree, [own.get(k, leaf) for k, leaf in enumerate(leaves)])
+        )
 
     result = lax.platform_dependent(
         [leaves[k] for k in moving],
@@ -91,7 +94,7 @@ def cholesky_solve(lower: Array, right: Array) -> Array:
 
 def cholesky_inverse(lower: Array) -> Array:
     if has_tracer(lower):
-        return cholesky_solve(lower, jnp.eye(len(lower), dtype=lower.dtype))
+        return cholesky_solve(lower, identity(lower))
     half = (lapack.spotri if lower.dtype == np.float32 else lapack.dpotri)(lower, lower=True)[0]
     whole = half + half.T
     whole.flat[:: len(whole) + 1] = half.diagonal()

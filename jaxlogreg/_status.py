@@ -54,7 +54,8 @@ _MESSAGES = {
     Status.DIVERGED: "The run diverged: its objective blew up. Lower the learning rate.",
     Status.NEEDS_X64: (
         "float32 cannot hold these data well enough to determine the coefficients. Turn 64-bit "
-        "mode on, with jax.config.update('jax_enable_x64', True), or centre the columns first."
+        "mode on, with jax.config.update('jax_enable_x64', True). If some columns lie far from 0, "
+        "centring them may be enough."
     ),
     Status.NOT_FINITE: "An input has a NaN or an infinity. An ordinary call says where.",
     Status.BAD_LABEL: (

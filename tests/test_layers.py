@@ -54,6 +54,7 @@ ENGINE = [
     "standardize",
     "absent",
     "ties",
+    "sensitivity",
     "implicit",
 ]
 ROOT = Path(jaxlogreg.__file__).parent

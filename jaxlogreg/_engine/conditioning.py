@@ -11,7 +11,9 @@ import numpy as np
 from jaxlogreg._arrays import (
     Array,
     assigned,
+    diagonal_of,
     fori_loop,
+    identity,
     matmul,
     namespace,
     plus_diagonal,
@@ -131,7 +133,7 @@ def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basi
     """
     xp = namespace(basis, root, l2)
     length, ridge, noise = _Columns.of(basis, (root**2).sum(axis=0), l2, data_rounding)
-    R, identity = root * (basis.free / length), xp.eye(len(ridge), dtype=root.dtype)
+    R, eye = root * (basis.free / length), identity(root)
     eps = float(np.finfo(root.dtype).eps)
 
     def sifted(done: Array, last: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -139,14 +141,14 @@ def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basi
         recipes, lengths, _, _ = last
         # Each column that the data alone found redundant becomes the combination that cancels.
         is_new, is_first = lengths > 0, done == 0
-        first = xp.where(is_new, identity, xp.where(abs(recipes) > 100 * eps, recipes, 0))
+        first = xp.where(is_new, eye, xp.where(abs(recipes) > 100 * eps, recipes, 0))
         stacked = xp.concatenate([R * is_new, xp.where(is_first, 0, ridge)[:, None] * first])
         sizes = xp.linalg.norm(stacked, axis=0)
         least = xp.where(is_first, ALIASED, eps**0.7 * sizes * ~is_new) * (ridge == 0)
         return *_orthogonalize(stacked, sizes, least, noise * is_first), first, is_new
 
-    recipes, lengths, first, is_new = fori_loop(2, sifted, (identity, length, identity, basis.free))
-    second = xp.where(lengths > 0, recipes / lengths, identity)
+    recipes, lengths, first, is_new = fori_loop(2, sifted, (eye, length, eye, basis.free))
+    second = xp.where(lengths > 0, recipes / lengths, eye)
     mixes = matmul(first, second), second * is_new[:, None]
     return Basis(basis.centre, basis.scale / length, lengths > 0, *mixes)
 
@@ -163,7 +165,7 @@ def conditioned(
         gram: A mean of z z' in `basis`, which may be that of a sample.
         root: Returns R for `whitened`. Only all the rows can show that a column is redundant.
     """
-    xp, seen = namespace(basis, gram, l2), _Columns.of(basis, gram.diagonal(), l2, data_rounding)
+    xp, seen = namespace(basis, gram, l2), _Columns.of(basis, diagonal_of(gram), l2, data_rounding)
 
     def mixed() -> Basis:
         R = root()
@@ -173,7 +175,7 @@ def conditioned(
         whole = _Columns.of(basis, (R**2).sum(axis=0), l2, data_rounding)
         return new.unmixed() if whole.are_plain(R.T @ R, new.free) else new
 
-    unmixed = [] if xp is np else [xp.eye(len(gram), dtype=gram.dtype)] * 2
+    unmixed = [] if xp is np else [identity(gram)] * 2
     plain = Basis(basis.centre, basis.scale / seen.length, basis.free, *unmixed)
     return when(~seen.are_plain(gram, basis.free), mixed, plain)
 
@@ -194,19 +196,19 @@ def _orthogonalize(R: Array, sizes: Array, least: Array, noise: Array) -> tuple[
     A round takes the last one's word for which are kept, and is right up to its first change.
     """
     xp, limits = namespace(R, least), np.finfo(R.dtype)
-    identity = xp.eye(R.shape[1], dtype=R.dtype)
+    eye = identity(R)
     slight = noise + limits.eps * sizes + limits.tiny**0.5
 
     def sift(last: _Sifting) -> _Sifting:
         is_kept = last.lengths > 0
         # A ridge keeps rounding error from explaining anything, and a huge one a dropped column.
-        upper = triangle(xp.concatenate([R, identity * xp.where(is_kept, slight, 1 / limits.eps)]))
-        recipes = triangular_solve(upper / upper.diagonal()[:, None], identity)
-        recipes = xp.where(is_kept[:, None], recipes, identity)
+        upper = triangle(xp.concatenate([R, eye * xp.where(is_kept, slight, 1 / limits.eps)]))
+        recipes = triangular_solve(upper / diagonal_of(upper)[:, None], eye)
+        recipes = xp.where(is_kept[:, None], recipes, eye)
         lengths = xp.linalg.norm(matmul(R, recipes), axis=0)
         lengths *= lengths > least + (abs(recipes) * noise[:, None]).sum(axis=0)
         return _Sifting(recipes, lengths, ((lengths > 0) == is_kept).all(), last.count + 1)
 
-    first = _Sifting(identity, sizes, np.False_, np.int32(0))
-    end = while_loop(lambda last: ~last.is_settled & (last.count <= len(identity)), sift, first)
+    first = _Sifting(eye, sizes, np.False_, np.int32(0))
+    end = while_loop(lambda last: ~last.is_settled & (last.count <= len(eye)), sift, first)
     return end.recipes, end.lengths

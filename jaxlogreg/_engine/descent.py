@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+from jax.custom_batching import custom_vmap
 
 from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, select
 from jaxlogreg._engine import policy
@@ -27,6 +29,7 @@ from jaxlogreg._engine.solver.inexact import Expansion, Hessians, Inexact, Memor
 from jaxlogreg._engine.solver.loop import HISTORY, Evaluate, Progress, iterate
 from jaxlogreg._engine.solver.newton import Newton, Steps
 from jaxlogreg._engine.solver.state import RUNNING, is_retryable
+from jaxlogreg._linalg import over_lanes
 from jaxlogreg._status import Status
 
 SLICE = 25  # A compiled loop ignores Ctrl-C, so on a device it comes back after this many steps.
@@ -37,7 +40,7 @@ def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progres
     if has_tracer(progress.point, progress.status, limit):
         (precision,) = plan.precisions
         last = namespace(progress.n_iter, limit).minimum(limit, progress.n_iter + plan.steps)
-        return _run(plan, precision, task, progress, last)
+        return _run_lanes(plan, precision, task, progress, last)
     precisions = policy.precisions(plan, is_mixed=task.objective.basis.mix is not None)
     for precision in precisions:
         has_room = progress.n_iter < limit or progress.value == np.inf
@@ -56,6 +59,27 @@ def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progres
         if precision == "search" and len(precisions) > 1:  # Only float64 may say how a fit ended.
             progress = progress._replace(status=np.int32(RUNNING))
     return progress
+
+
+def _run_lanes(
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Array
+) -> Progress:
+    """As `_run`. Lanes with an X each share nothing, so on the CPU none waits for the slowest."""
+
+    def together(task: Task, progress: Progress, limit: Array) -> Progress:
+        return _run(plan, precision, task, progress, limit)
+
+    run = custom_vmap(together)
+
+    @run.def_vmap
+    def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        if batched[0].source.rows.X:
+            return over_lanes(run, together, batched, arguments)
+        axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(batched))
+        end = jax.vmap(together, axes)(*arguments)
+        return end, jax.tree.map(lambda _: True, end)
+
+    return run(task, progress, limit)
 
 
 def _in_slices(

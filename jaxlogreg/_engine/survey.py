@@ -1,5 +1,6 @@
 """A first look at the rows: check X, draw samples, and choose coordinates."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Gram, GramRoot, HessianRoot, Totals
 from jaxlogreg._engine.policy import MOST_UNPENALISED, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Task
+from jaxlogreg._engine.sources.device import Device
 from jaxlogreg._engine.sources.host import Host
 
 FLOOR = 1e-3  # Of the objective's first size. Below this, an unpenalised fit is running away.
@@ -25,12 +27,15 @@ class Findings(NamedTuple):
     totals: Totals
     coarse: Rows | None
     fine: Rows | None
+    is_finite: Array = None
 
 
 def survey(plan: Plan, problem: Problem, source: Any) -> Task:
     if source.traits.traceable and not has_tracer(problem, source):
         found = _compiled_look(plan, problem._replace(optimizer=None), source)
-        basis, totals = to_host((found.basis, found.totals))
+        basis, totals, is_finite = to_host((found.basis, found.totals, found.is_finite))
+        if not is_finite:
+            source.require_finite()
         found = found._replace(basis=basis if basis.is_mixed else basis.unmixed(), totals=totals)
     else:
         found = _look(plan, problem, source)
@@ -89,7 +94,11 @@ def _look(plan: Plan, problem: Problem, source: Any) -> Findings:
     return Findings(find(problem, basis, seen, source), totals, coarse, fine)
 
 
-_compiled_look = jax.jit(_look, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_look(plan: Plan, problem: Problem, source: Device) -> Findings:
+    found = _look(plan, problem, source)
+    is_finite = source.is_finite() if found.fine is None else found.fine.weight[0] >= 0
+    return found._replace(is_finite=is_finite)
 
 
 def _conditioned(problem: Problem, basis: Basis, seen: Any, source: Any) -> Basis:

@@ -160,4 +160,5 @@ def in_memory(
     X = placement.moved_if_worth_it(X) if isinstance(X, np.ndarray) else X
     if isinstance(X, np.ndarray) and len(X) and _needs_tracing(options):
         X = jax.device_put(X.view(), cpu())
-    return (Host if isinstance(X, np.ndarray) else placement.on_device)(rows._replace(X=X), names)
+    rows = rows._replace(X=X)
+    return Host(rows, names) if isinstance(X, np.ndarray) else placement.on_device(rows)

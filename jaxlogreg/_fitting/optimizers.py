@@ -115,6 +115,7 @@ def optimise(
     first = history[0] if len(history) else np.inf
     blew_up = state.value > WILD * xp.maximum(abs(first), task.totals.size)
     status = xp.where(blew_up & (state.status == RUNNING.value), np.int32(Status.DIVERGED), status)
+    status = xp.where(end.progress.status == Status.NOT_FINITE.value, end.progress.status, status)
     n_iter, monitored = xp.maximum(state.n_iter, 0), None
     if choice.monitor is not None:
         monitored = to_host(state.memory[1])

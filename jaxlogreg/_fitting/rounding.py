@@ -4,9 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxlogreg._arrays import Array, matmul
-from jaxlogreg._engine import implicit
+from jaxlogreg._arrays import Array, diagonal_of, identity, matmul
+from jaxlogreg._engine import sensitivity
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome
 
@@ -43,10 +44,10 @@ def _moves_too_far(plan: Plan, outcome: Outcome, is_rounded: Array) -> Array:
     """
     objective, point, value = outcome.task.objective, outcome.progress.point, outcome.progress.value
     basis, (_, _, weight, offset) = objective.basis, outcome.task.rows("coarse").rows
-    K, active = math.prod(objective.likelihood.shape), implicit.moving(objective, point)[0]
-    mix = jnp.eye(len(basis.scale), dtype=point.dtype) if basis.mix is None else basis.mix
-    to_coef = jnp.kron(mix[1:], jnp.eye(K, dtype=point.dtype)) * active
-    solve = jax.vmap(implicit.curvature(plan, outcome).solve)
+    K, active = math.prod(objective.likelihood.shape), sensitivity.moving(objective, point)[0]
+    mix = identity(basis.scale) if basis.mix is None else basis.mix
+    to_coef = jnp.kron(mix[1:], np.eye(K, dtype=point.dtype)) * active
+    solve = jax.vmap(sensitivity.curvature(plan, outcome).solve)
     coef, covariance = matmul(to_coef, point), matmul(solve(to_coef), to_coef.T)
 
     errors = (is_rounded * (1 + (basis.centre * basis.scale[1:]) ** 2)).repeat(K)
@@ -55,9 +56,9 @@ def _moves_too_far(plan: Plan, outcome: Outcome, is_rounded: Array) -> Array:
     usual_weight, of_offset = matmul(share, jnp.stack([weight, (offset**2).mean(axis=1)], 1))
     # A row's residual is under the root of its loss, and its curvature under 1/4.
     by_residuals = abs(value) * matmul(covariance**2, errors)
-    by_logits = (jnp.vdot(errors, coef**2) / K + of_offset) / 4 * covariance.diagonal()
+    by_logits = (jnp.vdot(errors, coef**2) / K + of_offset) / 4 * diagonal_of(covariance)
     variance = (DEVIATIONS * ROUNDING) ** 2 * usual_weight * (by_residuals + by_logits)
-    allowed = MOST_ROUNDING**2 * jnp.maximum(coef**2, covariance.diagonal())
+    allowed = MOST_ROUNDING**2 * jnp.maximum(coef**2, diagonal_of(covariance))
     return ~(variance <= allowed).reshape(-1, K)
 
 

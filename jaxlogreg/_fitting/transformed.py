@@ -45,7 +45,7 @@ def solution(plan: Plan, problem: Problem, source: Device, standardize: bool) ->
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool) -> Solution:
     live = live._replace(rounding=jnp.maximum(live.rounding, rounding(live.l2.dtype)))
-    fault = diagnosis.of_inputs(*lax.stop_gradient((live, live_source)))
+    fault = diagnosis.of_inputs(plan, *lax.stop_gradient((live, live_source)))
     live, rows = absent.masked(live, live_source.rows)
     live_source = live_source.replace(y=rows.y, weight=rows.weight)
     if standardize:
@@ -65,7 +65,8 @@ def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool)
         nll = value - objective.penalty(point)
     else:  # Its last iterate is shown whatever the status, in the coordinates of the plan.
         nll = View(objective, source).over(source, point).value
-        usable, (outcome, raw) = fault == RUNNING, (outcome.inner, objective.to_raw(point))
+        usable = ~jnp.isin(status, np.array(diagnosis.FAULTS[:-1]))
+        outcome, raw = outcome.inner, objective.to_raw(point)
         objective = outcome.task.objective
         point = objective.levelled(objective.from_raw(*raw))
         outcome = outcome._replace(progress=outcome.progress._replace(point=point, status=status))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._arrays import Array, compiled, to_host
+from jaxlogreg._engine.likelihoods.multinomial import FEW_CELLS
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.placement import along_rows, on_automatic_axes
 from jaxlogreg._input import inputs, labels
@@ -73,7 +74,13 @@ def _census(y: Array, weight: Array, offset: Array) -> _Census:
     of_counted = jnp.where(counted, y, high).min(), jnp.where(counted, y, low).max()
     extremes = jnp.stack([low, high, between, *of_counted])
     position = (y.astype(float) - low).astype(np.int32)
-    seen = jnp.zeros(WIDEST_RANGE, np.int32).at[position].max(1 + counted.astype(np.int32))
+    marks, unseen = 1 + counted.astype(np.int8), jnp.zeros(WIDEST_RANGE, np.int8)
+
+    def of_few() -> Array:
+        is_own = position == np.arange(FEW_CELLS, dtype=np.int32)[:, None]
+        return unseen.at[:FEW_CELLS].set((is_own * marks).max(axis=1))
+
+    seen = jax.lax.cond(position.max() < FEW_CELLS, of_few, lambda: unseen.at[position].max(marks))
     return _Census(is_clean, (y.astype(float) % 1 == 0).all(), extremes, seen)
 
 

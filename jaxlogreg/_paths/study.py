@@ -35,6 +35,7 @@ class Study:
         self._table, self._options = table, options
         self._data = data = intake.read(table, options)
         source: Any = data.source
+        source.require_finite()
         self._rows = Rows(table.rows.X, *to_host(source.rows[1:]))
         self._units = np.ones(data.columns.width)
         if options.standardize:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, plus_diagonal, while_loop
+from jaxlogreg._arrays import Array, diagonal_of, namespace, plus_diagonal, while_loop
 from jaxlogreg._linalg import cholesky, cholesky_solve, lane_by_lane
 
 
@@ -23,7 +23,7 @@ class Cholesky(NamedTuple):
     @lane_by_lane
     def least_eigenvalue(self) -> Array:
         """Return an estimate of it by inverse iteration. One step can be a hundredfold off."""
-        vector = cholesky_solve(self.lower, _probe(len(self.unit), self.unit.dtype))
+        vector = cholesky_solve(self.lower, probe(len(self.unit), self.unit.dtype))
         return 1 / abs(cholesky_solve(self.lower, vector / abs(vector).max())).max()
 
     def is_regular(self) -> Array:
@@ -41,9 +41,8 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
         roundings: The least damping, in units of the type's rounding error.
     """
     xp = namespace(hessian)
-    unit = xp.sqrt(abs(hessian.diagonal()) + size)
-    scaled = hessian / unit
-    scaled /= unit[:, None]
+    unit = xp.sqrt(abs(diagonal_of(hessian)) + size)
+    scaled = hessian / (unit * unit[:, None])
     lower, damping = _damped(scaled, unit.dtype.type(np.finfo(unit.dtype).eps * roundings))
     return Cholesky(lower, unit, damping)
 
@@ -67,6 +66,6 @@ def _damped(matrix: Array, least: Array) -> tuple[Array, Array]:
 
 
 @functools.lru_cache(maxsize=4)
-def _probe(size: int, dtype: np.dtype) -> np.ndarray:
+def probe(size: int, dtype: np.dtype) -> np.ndarray:
     """No pattern in data is orthogonal to this vector."""
     return np.cos(np.arange(1, size + 1) ** 2).astype(dtype)

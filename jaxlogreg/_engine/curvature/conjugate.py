@@ -12,10 +12,6 @@ from jaxlogreg._engine.curvature.curvature import Curvature
 MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.
 
 
-MOST_ROUNDS = 8  # Of refinement.
-MOST_ERROR = 1e-3  # Of a refined solution's size, as its last correction shows it.
-
-
 class Solved(NamedTuple):
     """An approximate solution of H x = right.
 
@@ -31,16 +27,6 @@ class Solved(NamedTuple):
     direction: Array
     products: Array
     done: Array
-
-
-class _Refined(NamedTuple):
-    """A solution, its true residual, and the last correction's share of its energy."""
-
-    x: Array
-    residual: Array
-    change: Array
-    goes_on: Array
-    count: Array
 
 
 class ConjugateGradients(NamedTuple):
@@ -90,30 +76,3 @@ class ConjugateGradients(NamedTuple):
         is_solved = ~(energy.sum() > 0)
         first = Solved(xp.zeros_like(right), right, energy, direction, np.int32(0), is_solved)
         return while_loop(lambda last: ~last.done & (last.products < most), step, first)
-
-    def solve(self, vector: Array) -> Array:
-        """Return H^-1 vector, or NaN if that cannot be had to `MOST_ERROR`.
-
-        Rounding parts the residual that the steps keep from the true one. So the true one is solved
-        for again, until the corrections no longer shrink (Wilkinson, 1963).
-        """
-        xp, limits = namespace(vector), np.finfo(vector.dtype)
-        size = abs(vector).max() + limits.tiny  # Keeps the squares within range.
-        right, enough = vector / size, float(limits.eps) ** 1.25
-
-        def refine(last: _Refined) -> _Refined:
-            direction = self.precondition(last.residual)
-            goal = xp.where(last.count == 0, enough, 1e-3) * xp.vdot(last.residual, direction)
-            solved = self.approach(last.residual, goal, MOST_PRODUCTS, direction)
-            x = last.x + solved.x
-            change = abs(xp.vdot(solved.x, last.residual)) / (abs(xp.vdot(x, right)) + limits.tiny)
-            change = xp.where(solved.products < MOST_PRODUCTS, change, np.nan)
-            goes_on = (enough < change) & (change < last.change / 2) & (last.count < MOST_ROUNDS)
-            # With another factor each time the product is rounded anew, and so shows its noise.
-            factor = 1 + (last.count + 1).astype(x.dtype) / 11
-            residual = right - self.times(factor * x) / factor
-            return _Refined(x, residual, change, goes_on, last.count + 1)
-
-        first = _Refined(0 * right, right, right.dtype.type(np.inf), np.True_, np.int32(0))
-        end = while_loop(lambda last: last.goes_on, refine, first)
-        return end.x * xp.where(end.change <= MOST_ERROR**2, size, np.nan)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, matmul, namespace
+from jaxlogreg._arrays import Array, identity, matmul, namespace
 from jaxlogreg._engine.likelihoods.multinomial import canonical, mean_over
 from jaxlogreg._engine.likelihoods.terms import Likelihood
 from jaxlogreg._engine.objective.basis import Basis
@@ -149,9 +149,11 @@ class Objective(NamedTuple):
 
     def penalty_hessian(self) -> Array:
         xp, mix = namespace(self.l2, self.basis.scale), self.basis.mix
-        penalty = xp.diag(self.ridge) if mix is None else matmul(mix.T * self.ridge, mix)
+        penalty = (
+            identity(self.ridge) * self.ridge if mix is None else matmul(mix.T * self.ridge, mix)
+        )
         for K in self.likelihood.shape:
-            penalty = xp.kron(penalty, xp.eye(K, dtype=penalty.dtype))
+            penalty = xp.kron(penalty, np.eye(K, dtype=penalty.dtype))
         return penalty
 
     def complete(
@@ -172,8 +174,7 @@ class Objective(NamedTuple):
         )
         if not are_all_free:
             # Those held at 0 get no slope and a curvature of their own, so no step moves them.
-            held = xp.diag(xp.where(free, 0, 1 + xp.abs(value)))
-            hessian = xp.where(free & free[:, None], hessian, held)
+            hessian = xp.where(free & free[:, None], hessian, identity(hessian) * (1 + abs(value)))
         return Evaluation(value, gradient, hessian, total.fourth_moments)
 
     def _with_firth_penalty(self, source: Summable, point: Array, plain: Evaluation) -> Evaluation:

@@ -3,9 +3,10 @@
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, matmul, namespace
+from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
 from jaxlogreg._engine.likelihoods.terms import Likelihood
 from jaxlogreg._engine.objective.design import Design, Whole, largest_power
 from jaxlogreg._engine.objective.query import AtPoint, Query
@@ -46,17 +47,25 @@ class NotFinite(Query):
 
 
 class Distances(Query):
-    """Each row's squared length, for `per_row`. It is not finite unless the row is."""
+    """Each row's squared length, for `per_row`. It is not finite unless the row is.
+
+    Traced, it is NaN for just those rows that are not.
+    """
 
     def block_rows(self, n_bytes: int) -> int:
         return super().block_rows(n_bytes) // 6 + 1  # Its temporaries are as large as the block.
 
     def __call__(self, Z: Any, rows: Rows) -> Array:
         if isinstance(Z, Whole):
-            return (Z.matrix[:, 1:] ** 2).sum(axis=1)
-        dtype = Z.columns.dtype
-        squares = (Z.scale[1:] ** 2).clip(max=largest_power(dtype)).astype(dtype)
-        return matmul((Z.columns if Z.centre is None else Z.columns - Z.centre) ** 2, squares)
+            squares, units = Z.matrix[:, 1:] ** 2, np.ones(rows.X.shape[1], Z.matrix.dtype)
+        else:
+            dtype = Z.columns.dtype
+            squares = (Z.columns if Z.centre is None else Z.columns - Z.centre) ** 2
+            units = (Z.scale[1:] ** 2).clip(max=largest_power(dtype)).astype(dtype)
+        if has_tracer(squares):
+            capped = jnp.minimum(squares, largest_power(squares.dtype))
+            squares = jnp.where(jnp.isfinite(rows.X), capped, np.nan)
+        return matmul(squares, units)
 
 
 class Gram(Query):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, matmul, namespace, plus_diagonal, select
+from jaxlogreg._arrays import Array, matmul, namespace, plus_diagonal, select, when
 from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.cholesky import Cholesky, factorize
 from jaxlogreg._engine.objective.derivatives import Evaluation
@@ -71,7 +71,9 @@ class Exact(NamedTuple):
         decrease, number = -slope / size, state.memory.number + 1
         if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
             return Step(change, proof.status(False, False), Memory(np.inf, decrease, number))
-        movement, is_regular = _movement(fourth_moments, change), factor.is_regular()
+        movement = _movement(fourth_moments, change)
+        may_end = (movement < proof.SAFE_MOVEMENT) | proof.is_exhausted(decrease)
+        is_regular = when(may_end, factor.is_regular, np.True_)
         is_close = proof.is_close(self.tol, decrease, movement, state.memory.movement)
         # A flat direction with a slope is only a poor start; one without is the end.
         is_flat = ~is_regular & proof.is_exhausted(decrease)

@@ -13,19 +13,21 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
-from jaxlogreg._arrays import Array, compiled, to_host
+from jaxlogreg._arrays import Array, compiled, has_tracer, to_host
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import EachHessian, Evaluation, Gradient
 from jaxlogreg._engine.objective.design import Design, Whole
 from jaxlogreg._engine.objective.lanes import pooled
 from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
-from jaxlogreg._engine.objective.statistics import Distances
+from jaxlogreg._engine.objective.statistics import Distances, NotFinite
 from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows
+from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
 
-GPU_BLOCK_BYTES = 2**29  # A card wants few, large blocks: this one takes 0.2 ms, 40 launches.
+# A card wants few, large blocks: a quarter of X, counted in float64, but within these limits.
+GPU_BLOCK_BYTES = 2**27, 2**30
 SMALL_BYTES = 2**20
 CHUNK_ENTRIES = 2**21
 STATIC = {"static": True}
@@ -88,15 +90,33 @@ class Device(Resident):
 
         return self._gathered(local, None)
 
-    @compiled("size")
     def sample(self, size: int, yardstick: Basis) -> Sample:
-        def local(shard: Device, yardstick: Basis) -> Sample:
+        """Under a trace nothing can be raised, and the weights are NaN if X is not finite."""
+        sample = self._sample(size, yardstick)
+        if not has_tracer(sample) and np.isnan(sample.rows.weight[0]):
+            self.require_finite()
+        return sample
+
+    def is_finite(self) -> Array:
+        d, dtype = self.shape[1], self.rows.weight.dtype
+        raw = Basis(np.zeros(d, dtype), np.ones(d + 1, dtype), np.ones(d + 1, bool))
+        return self.sum(NotFinite(raw)) == 0
+
+    def require_finite(self) -> None:
+        if not has_tracer(is_finite := self.is_finite()) and not is_finite:
+            require_finite_rows("X", (rows.X for rows in self.chunks()), None)
+
+    @compiled("size")
+    def _sample(self, size: int, yardstick: Basis) -> Sample:
+        def local(shard: Device, yardstick: Basis) -> tuple[Sample, Array]:
             reader = dataclasses.replace(shard, dtype=np.float32) if shard.traits.narrow else shard
             distances = reader._per_row(Distances(yardstick)).astype(yardstick.scale.dtype)
-            wanted = importance(shard.rows, distances)
-            return Sample(shard.rows, wanted).draw(-(-size // self._n_shards))
+            table = Sample(shard.rows, importance(shard.rows, distances))
+            return table.draw(-(-size // self._n_shards)), distances.sum(keepdims=True)
 
-        return self._gathered(local, yardstick)
+        (rows, wanted), totals = self._gathered(local, yardstick)
+        weight = jnp.where(jnp.isnan(totals).any(), np.nan, rows.weight)
+        return Sample(rows._replace(weight=weight), wanted)
 
     def holding(self, rows: Rows) -> "Device":
         """Return a source over other rows, which every device has whole."""
@@ -155,7 +175,8 @@ class Device(Resident):
             return min(block_rows(query, CPU_BLOCK_BYTES), n)
         if query.n_logits == 1 and not query.is_quadratic:
             return n  # A card centres the rows as it multiplies them by a vector, and copies none.
-        return min(block_rows(query, min(GPU_BLOCK_BYTES, self.rows.X.nbytes // 8)), n)
+        n_bytes = int(np.clip(self.rows.X.nbytes // 4, *GPU_BLOCK_BYTES))
+        return min(block_rows(query, n_bytes), n)
 
     def _block(self, start: Array, size: int) -> Rows:
         def cut(part: Array) -> Array:

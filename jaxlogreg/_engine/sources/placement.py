@@ -1,7 +1,9 @@
 """Decide where rows are fitted, and put them there."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
@@ -9,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxlogreg._arrays import Array, compiled
+from jaxlogreg._arrays import Array
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.device import Device, row_shards
-from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._precision import cpu, to_jax
 
 # A fit reads X about 8 times and a transfer once, but a GPU also compiles its own programs.
@@ -21,7 +22,14 @@ LEAST_BYTES = 2**25
 SMALL_UNDER_TRANSFORM = 2**25
 BY_COLUMNS = "X is split by columns. Shard it by rows alone, as PartitionSpec(axis, None)."
 
+# XLA's autotuner, among others, reports it within an error of the kind INTERNAL.
+OUT_OF_MEMORY = re.compile(
+    r"^[A-Z_]+: (?s:.*)(?i:out.of.memory|failed to allocate)|RESOURCE_EXHAUSTED"
+)
 Result = TypeVar("Result")
+_STAYS_ON_HOST = ContextVar(
+    "stays_on_host", default=False
+)  # JAX_PLATFORMS may leave no CPU device.
 
 
 def stays_on_device(X: Any) -> bool:
@@ -41,7 +49,7 @@ def worth_moving(n_bytes: int, device: Any) -> bool:
 
 def moved_if_worth_it(X: np.ndarray) -> Array:
     """Return X on the default device, or as it is. A small X does not even look for a card."""
-    if X.nbytes < LEAST_BYTES:
+    if X.nbytes < LEAST_BYTES or _STAYS_ON_HOST.get():
         return X
     target = jax.config.jax_default_device  # type: ignore[attr-defined]
     target = target if isinstance(target, jax.Device) else jax.local_devices(backend=target)[0]
@@ -53,14 +61,18 @@ def with_room(X: Any, work: Callable[[], Result]) -> Result:
     try:
         return work()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not (isinstance(X, np.ndarray) and str(error).startswith("RESOURCE_EXHAUSTED")):
+        if not (isinstance(X, np.ndarray) and OUT_OF_MEMORY.search(str(error))):
             raise
-    with jax.default_device(cpu()):  # Out here, the error no longer holds the card's buffers.
-        return work()
+    kept = _STAYS_ON_HOST.set(True)  # Out here, the error no longer holds the card's buffers.
+    try:
+        with jax.default_device(cpu()):
+            return work()
+    finally:
+        _STAYS_ON_HOST.reset(kept)
 
 
-def on_device(rows: Rows, names: Sequence[str] | None = None) -> Device:
-    """Return a source over a `jax.Array`, with the vectors beside it. Raise if it is not finite."""
+def on_device(rows: Rows) -> Device:
+    """Return a source over a `jax.Array`, with the vectors beside it."""
     X, mesh, shards = rows.X, None, _row_shards(rows.X)
     devices: list[Any] = [shard.device for shard in shards]
     place = " ".join(dict.fromkeys([devices[0].platform, devices[0].device_kind]))
@@ -72,10 +84,7 @@ def on_device(rows: Rows, names: Sequence[str] | None = None) -> Device:
     # This commits X without copying it. An uncommitted array would follow the default device.
     X = jax.make_array_from_single_device_arrays(X.shape, sharding, shards)
     rows = Rows(X, *(_beside(vector, sharding) for vector in rows[1:]))
-    source = Device(rows, devices[0].platform, place, mesh, ("rows",) if mesh else ())
-    if not _is_finite(X):
-        require_finite_rows("X", (rows.X for rows in source.chunks()), names)
-    return source
+    return Device(rows, devices[0].platform, place, mesh, ("rows",) if mesh else ())
 
 
 def traced(rows: Rows) -> Device:
@@ -119,11 +128,6 @@ def _beside(vector: Array, sharding: Any) -> jax.Array:
         return jnp.full(len(vector), vector[0], np.float64, device=sharding)
     placed = jax.device_put(vector, sharding)
     return placed if placed.ndim > 1 else placed.astype(np.float64)
-
-
-@compiled()
-def _is_finite(X: jax.Array) -> jax.Array:
-    return jnp.isfinite(X).all()
 
 
 def _row_shards(X: jax.Array) -> list[jax.Array]:

@@ -18,7 +18,7 @@ from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows, merged_blocks
 from jaxlogreg._engine.sources.threads import cores, in_threads, shares
-from jaxlogreg._precision import on_cpu
+from jaxlogreg._precision import cpu, on_cpu
 
 LEAST_BYTES = 2**27  # A smaller table is fitted in about the time that compiling takes.
 ROOM_BYTES = 2**26  # A call costs a third of a millisecond, and this much takes four to read.
@@ -69,6 +69,7 @@ class Segments(NamedTuple):
             or X.nbytes <= LEAST_BYTES
             or n < 2 * room
             or rows.y.ndim + rows.offset.ndim > 2
+            or cpu().platform != "cpu"
         ):
             return None
         line, flat = ALIGNMENT // X.itemsize, X.reshape(-1)

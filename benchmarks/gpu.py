@@ -1,13 +1,16 @@
 """Check and time everything on the default device: a tall fit, a probe, and many refits.
 
-python benchmarks/gpu.py [SCALE]
+python benchmarks/gpu.py [tall] [probe] [refits] [--scale S] [--limit SECONDS]
 
-SCALE multiplies the numbers of rows, classes and refits. Without a GPU this runs on a second CPU
-device, which is of use only for trying the script, at a scale such as 0.01.
+The scale multiplies the numbers of rows, classes and refits. Without a GPU this runs on a second
+CPU device, which is of use only for trying the script, at a scale such as 0.01.
 """
 
+import argparse
 import importlib.util
+import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,6 +26,7 @@ from speed import GAP, TOLERANCES
 import jaxlogreg as jlr
 
 MOST_STEPS, MEMORY = 500, 30  # Of the rivals' L-BFGS.
+SECTIONS = "tall", "probe", "refits"
 Estimates = tuple[Any, Any]
 
 
@@ -49,7 +53,9 @@ def objective(X: jax.Array, y: jax.Array, intercept: Any, coef: Any) -> jax.Arra
 
 
 @partial(jax.jit, static_argnums=2)
-def optax_lbfgs(X: jax.Array, y: jax.Array, shape: tuple[int, ...], tol: float) -> Estimates:
+def optax_lbfgs(
+    X: jax.Array, y: jax.Array, shape: tuple[int, ...], tol: float, most: int
+) -> Estimates:
     """One compiled loop in standardised coordinates, with products in float32."""
     mean, sd = X.mean(axis=0), X.std(axis=0)
 
@@ -70,14 +76,14 @@ def optax_lbfgs(X: jax.Array, y: jax.Array, shape: tuple[int, ...], tol: float) 
 
     def goes_on(carry: tuple[Any, Any]) -> jax.Array:
         count, grad = (optax.tree.get(carry[1], key) for key in ("count", "grad"))
-        return (count == 0) | ((jnp.abs(grad).max() > tol) & (count < MOST_STEPS))
+        return (count == 0) | ((jnp.abs(grad).max() > tol) & (count < most))
 
     lbfgs, start = optax.lbfgs(memory_size=MEMORY), jnp.zeros((X.shape[1] + 1, *shape))
     return raw(jax.lax.while_loop(goes_on, step, (start, lbfgs.init(start)))[0])
 
 
 def torch_lbfgs(
-    data: jax.Array, labels: jax.Array, shape: tuple[int, ...], tol: float
+    data: jax.Array, labels: jax.Array, shape: tuple[int, ...], tol: float, most: int
 ) -> Estimates:
     """`torch.optim.LBFGS`, in the same coordinates."""
     import torch
@@ -87,7 +93,7 @@ def torch_lbfgs(
     sd, mean = (part.double() for part in torch.std_mean(X, dim=0))
     theta = torch.zeros(X.shape[1] + 1, *shape, dtype=torch.float64, device=X.device)
     lbfgs = torch.optim.LBFGS(
-        [theta.requires_grad_()], 1, MOST_STEPS, None, tol, 0, MEMORY, "strong_wolfe"
+        [theta.requires_grad_()], 1, most, None, tol, 0, MEMORY, "strong_wolfe"
     )
 
     def raw() -> Estimates:
@@ -107,7 +113,36 @@ def torch_lbfgs(
     return intercept.detach().cpu().numpy(), coef.detach().cpu().numpy()
 
 
-def compare(name: str, X: jax.Array, y: jax.Array) -> None:
+def race(
+    name: str, fit: Callable[..., Estimates], gap_of: Callable[..., float], limit: float
+) -> None:
+    """Print the time of `fit(tol, most steps)` at the loosest tol that is close enough.
+
+    A compiled loop cannot be stopped, so a few steps are timed, and it gets those that time allows.
+    """
+
+    def run(tol: float, most: int) -> tuple[float, Estimates]:
+        return timed(lambda: jax.block_until_ready(fit(tol, most)))
+
+    run(TOLERANCES[0], 1)  # It compiles.
+    end = time.perf_counter() + limit
+    step = run(0.0, 3)[0] / 3
+    for tol in TOLERANCES:
+        most = min(int((end - time.perf_counter()) / step), MOST_STEPS)
+        if most < 1:
+            break
+        elapsed, found = run(tol, most)
+        gap = gap_of(*found)
+        print(f"  {name}, tol {tol:.0e}: gap {gap:.0e} in {show(elapsed)}")
+        if gap <= GAP:
+            if time.perf_counter() + 3 * elapsed < end:
+                elapsed = typical(partial(run, tol, most))
+            print(f"{name}: {show(elapsed)}")
+            return
+    print(f"{name}: did not reach a gap of {GAP:.0e}, with a limit of {limit:g} s")
+
+
+def compare(name: str, X: jax.Array, y: jax.Array, limit: float) -> None:
     print(f"\n{name}: {X.shape[0]:,} x {X.shape[1]:,} {X.dtype}")
     read = seconds(partial(jax.jit(jnp.sum), X))
     first, model = timed(lambda: jlr.fit(X, y, l2=1))
@@ -125,17 +160,21 @@ def compare(name: str, X: jax.Array, y: jax.Array) -> None:
         there = jlr.fit(np.asarray(X[few]), np.asarray(y[few]), l2=1).coef
     assert np.abs(here - there).max() < 2e-6 * np.abs(there).max(), "the CPU gives another answer"
 
-    def ours(X: jax.Array, y: jax.Array, shape: tuple[int, ...], tol: float) -> Estimates:
-        return (found := jlr.fit(X, y, l2=1, tol=tol)).intercept, found.coef
+    def ours(
+        X: jax.Array, y: jax.Array, shape: tuple[int, ...], tol: float, most: int
+    ) -> Estimates:
+        return (found := jlr.fit(X, y, l2=1, tol=tol or None)).intercept, found.coef
+
+    def gap_of(intercept: Any, coef: Any) -> float:
+        return float(objective(X, y, intercept, coef) / optimum - 1)
 
     rivals = {"jaxlogreg": ours, "optax.lbfgs": optax_lbfgs}
     rivals |= {"torch.optim.LBFGS": torch_lbfgs} if importlib.util.find_spec("torch") else {}
     for rival, fit in rivals.items():
-        for tol in TOLERANCES:
-            call = partial(fit, X, y, model.coef.shape[1:], tol)
-            if (gap := objective(X, y, *call()) / optimum - 1) <= GAP:
-                break
-        print(f"{rival}, tol {tol:.0e}, gap {gap:.0e}: {show(seconds(call))}")
+        try:
+            race(rival, partial(fit, X, y, model.coef.shape[1:]), gap_of, limit)
+        except RuntimeError as error:  # One that runs out of memory must not end the others.
+            print(f"{rival}: failed with {str(error).splitlines()[0]}")
 
 
 def probe(n: int, d: int, classes: int) -> tuple[jax.Array, jax.Array]:
@@ -162,16 +201,30 @@ def refits(lanes: int) -> None:
     )
 
 
-def main(scale: float = 1.0) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--limit", type=float, default=40.0, help="seconds for each rival")
+    arguments = parser.parse_args()
+    sections, scale, limit = arguments.sections or SECTIONS, arguments.scale, arguments.limit
+    if not set(sections) <= set(SECTIONS):
+        parser.error(f"the sections are {', '.join(SECTIONS)}")
+
+    # Otherwise JAX takes three quarters of the card at its first operation, and torch has no room.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    sys.stdout.reconfigure(line_buffering=True)
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", 2)
-    device = jax.devices()[jax.default_backend() == "cpu"]
-    with jax.default_device(device):
-        X, y = problems.tall(10 * int(scale * 10**6), 128)
-        compare("tall", jnp.asarray(X.astype(np.float32)), jnp.asarray(y))
-        compare("probe", *probe(10 * int(scale * 10**5), 768, max(int(scale * 1000), 3)))
-        refits(int(scale * 10_000))
+    with jax.default_device(jax.devices()[jax.default_backend() == "cpu"]):
+        if "tall" in sections:
+            X, y = problems.tall(10 * int(scale * 10**6), 128)
+            compare("tall", jnp.asarray(X.astype(np.float32)), jnp.asarray(y), limit)
+        if "probe" in sections:
+            compare("probe", *probe(10 * int(scale * 10**5), 768, max(int(scale * 1000), 3)), limit)
+        if "refits" in sections:
+            refits(int(scale * 10_000))
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    main()

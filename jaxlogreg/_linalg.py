@@ -5,9 +5,7 @@ one. Two such calls at once can take every thread, and then both wait for ever. 
 ever batched on the CPU, so that cannot happen, whatever else the caller's program does.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.scipy.linalg
@@ -17,43 +15,7 @@ from jax.custom_batching import custom_vmap
 from scipy.linalg import blas, lapack
 
 from jaxlogreg._arrays import Array, has_tracer, identity, namespace
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def lane_by_lane(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Return the function of pytrees, whose `vmap` is a loop on the CPU. It has no derivative."""
-    traced = custom_vmap(function)
-    plain: Callable[..., Any] = function
-    traced.def_vmap(lambda _, batched, *arguments: over_lanes(traced, function, batched, arguments))
-
-    @functools.wraps(function)
-    def either(*arguments: Any) -> Any:
-        return traced(*arguments) if has_tracer(*arguments) else plain(*arguments)
-
-    return either  # type: ignore[return-value]
-
-
-def over_lanes(
-    on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], batched: Any, arguments: Any
-) -> tuple[Any, Any]:
-    """Return a rule's result for `custom_vmap`: a loop of one function, or `vmap` of the other."""
-    leaves, tree = jax.tree.flatten(arguments)
-    moving = [k for k, has_lanes in enumerate(jax.tree.leaves(batched)) if has_lanes]
-
-    def of_lane(function: Callable[..., Any], values: list[Array]) -> Any:
-        own = dict(zip(moving, values, strict=True))
-        return function(
-            *jax.tree.unflatten(tree, [own.get(k, leaf) for k, leaf in enumerate(leaves)])
-        )
-
-    result = lax.platform_dependent(
-        [leaves[k] for k in moving],
-        cpu=functools.partial(lax.map, functools.partial(of_lane, on_cpu)),
-        default=jax.vmap(functools.partial(of_lane, elsewhere)),
-    )
-    return result, jax.tree.map(lambda _: True, result)
+from jaxlogreg._lanes import lane_by_lane, over_lanes
 
 
 def _solver(solve: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -79,7 +41,7 @@ _upper_solve = _solver(lambda upper, right: jax.scipy.linalg.solve_triangular(up
 def cholesky(matrix: Array) -> Array:
     """Return the lower Cholesky factor, or NaNs if the matrix is not positive definite."""
     if has_tracer(matrix):
-        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # LAPACK wants columns.
     potrf = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
     lower, failure = potrf(matrix.T, lower=True)
     return lower * np.nan if failure else lower

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -17,6 +16,8 @@ from scipy import optimize, sparse, special, stats
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import jaxlogreg as jlr
+
+pl = pytest.importorskip("polars")
 
 N = 240
 FORMULA = "y ~ g * s + log(x) + z"

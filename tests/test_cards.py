@@ -106,6 +106,31 @@ def test_faults_on_a_device_are_located(name, value, message):
         jlr.fit(**dict(zip(data, on_second_device(*data.values()), strict=True)))
 
 
+@pytest.mark.parametrize("n", [120, 20_000])
+def test_a_value_of_x_that_is_not_finite_is_located(n):
+    X, y = sample(n)
+    X[77, 1] = np.inf
+    for fit in jlr.fit, jlr.fit_path:
+        with pytest.raises(ValueError, match=r"row 77, column 'x1'"):
+            fit(*on_second_device(X, y))
+
+
+@pytest.mark.parametrize("lanes", [False, True])
+def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
+    """They differ from the CPU's only in their blocks, so the CPU can run them."""
+    X, y = sample(20_000)
+    want = jlr.fit(X, y, l2=2.0).coef
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(placement, "SMALL_UNDER_TRANSFORM", 0)
+    monkeypatch.setattr("jaxlogreg._engine.sources.device.GPU_BLOCK_BYTES", (2**17, 2**17))
+
+    def coef(l2):
+        return jlr.fit(X, y, l2=l2).coef
+
+    got = jax.vmap(coef)(jnp.array([2.0, 5]))[0] if lanes else jax.jit(coef)(2.0)
+    np.testing.assert_allclose(got, want, rtol=1e-7)
+
+
 def test_vectors_may_each_lie_somewhere_else():
     X, y = sample()
     weight, (there, labels) = 1.0 + np.arange(120) % 3, on_second_device(X, y)
@@ -159,18 +184,29 @@ def test_a_fit_lowers_for_cuda(shape):
     assert "lapack" not in text
 
 
-def test_a_card_that_runs_out_of_memory_leaves_the_fit_to_the_cpu(monkeypatch):
+@pytest.mark.parametrize(
+    ("message", "has_cpu"),
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory", True),
+        ("INTERNAL: Autotuning failed for HLO:\n  Out of memory while trying to allocate", True),
+        ("RESOURCE_EXHAUSTED: Out of memory", False),
+    ],
+)
+def test_a_card_that_runs_out_of_memory_leaves_the_fit_to_the_cpu(monkeypatch, message, has_cpu):
     def full(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        raise jax.errors.JaxRuntimeError(message)
 
     X, y = sample()
     want, second = jlr.fit(X, y).coef, jax.devices("cpu")[1]
     monkeypatch.setattr(placement, "LEAST_BYTES", 0)
     monkeypatch.setattr(placement, "worth_moving", lambda _, device: device == second)
     monkeypatch.setattr(descent, "_compiled_run", full)
+    if not has_cpu:  # As under JAX_PLATFORMS=cuda.
+        monkeypatch.setattr(placement, "cpu", lambda: second)
     with jax.default_device(second):
         np.testing.assert_array_equal(jlr.fit(X, y).coef, want)
         np.testing.assert_allclose(jlr.fit_path(X, y, l2=[0.0]).coef[0], want)
+        monkeypatch.setattr(placement, "cpu", lambda: jax.devices("cpu")[0])
         with pytest.raises(jax.errors.JaxRuntimeError):  # The caller put this one there.
             jlr.fit(*on_second_device(X, y))
 

@@ -15,6 +15,9 @@ from support import Y8, trial, trial_by_hand
 import jaxlogreg as jlr
 from jaxlogreg._cli.main import main
 
+pytest.importorskip("polars")
+pytest.importorskip("platformdirs")
+
 ANES = str(Path(__file__).parents[1] / "examples" / "anes96.csv")
 FRAME = pd.DataFrame(trial())
 CLEAN = FRAME.to_csv(index=False, lineterminator="\n")

@@ -11,6 +11,9 @@ from support import sample
 import jaxlogreg as jlr
 from jaxlogreg._cli.main import main
 
+pytest.importorskip("polars")
+pytest.importorskip("platformdirs")
+
 X, y = sample()
 TABLE = pd.DataFrame(
     {"y": y * 1, "dose": X[:, 0], "age": np.exp(X[:, 1]), "site": np.resize(list("abc"), 120)}

@@ -14,12 +14,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import jaxlogreg as jlr
-from jaxlogreg._cli import cache, output, rows, sheet
-from jaxlogreg._cli.main import main
+
+pl = pytest.importorskip("polars")
+pytest.importorskip("platformdirs")
+
+from jaxlogreg._cli import cache, output, rows, sheet  # noqa: E402
+from jaxlogreg._cli.main import main  # noqa: E402
 
 rng = np.random.default_rng(0)
 x = rng.normal(size=60).round(4)

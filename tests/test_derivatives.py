@@ -1,12 +1,15 @@
 """Derivatives of the solution, against finite differences of refits."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from scipy import special
 from support import QUASI_X, QUASI_Y, sample
 
 import jaxlogreg as jlr
@@ -56,6 +59,141 @@ def test_derivatives_equal_differences_of_refits(seed, moved, units):
     # Five-point formulas leave h^4 = 1e-8, and the second divides the fits' error by h^2.
     np.testing.assert_allclose([forward, reverse], f @ [1, -8, 0, 8, -1] / (12 * h), atol=1e-7)
     np.testing.assert_allclose(second, f @ [-1, 16, -30, 16, -1] / (12 * h**2), atol=1e-5)
+
+
+def robust(logit, y):
+    return jnp.logaddexp(0, logit) - y * logit + jnp.cos(logit) / 20
+
+
+LIKELIHOODS = {"binary": {}, "softmax": {}, "custom": {"loss": robust}}
+COORDINATES = {
+    "whitened": ((60, 4), {}),
+    "standardised": ((60, 4), {"standardize": True}),
+    "scaled": ((300, 280), {}),
+    "span": ((12, 40), {}),
+    "sampled": ((13_000, 4), {}),
+}
+
+
+def drawn(likelihood, coordinates, seed):
+    """Return the data and the penalties. Two columns are redundant, and one is far from 0."""
+    rng, (n, d) = np.random.default_rng(seed), COORDINATES[coordinates][0]
+    logits = (4,) if likelihood == "softmax" else ()
+    X = rng.normal(size=(n, d)) * rng.uniform(0.5, 2, d)
+    signal = X[:, :2] @ rng.normal(size=(2, *logits)) + rng.normal(size=(n, *logits))
+    X[:, 0], X[:, 3] = X[:, 0] + 5, X[:, 1] - X[:, 2]
+    return {
+        "X": X,
+        "y": special.softmax(3 * signal, axis=1) if logits else special.expit(3 * signal),
+        "sample_weight": rng.uniform(0.5, 2, n),
+        "offset": rng.normal(size=(n, *logits)) / 3,
+        "l2": rng.uniform(1, 3, () if coordinates == "span" else d),
+        "l1": rng.uniform(0.1, 0.4, d) * n**0.5,
+    }
+
+
+def score(data, options):
+    model = jlr.fit(**data, **options)
+    estimates = jnp.append(model.intercept, model.coef)
+    return jnp.sin(estimates + np.arange(estimates.size)).sum() + model.nll / len(data["y"])
+
+
+@functools.cache
+def slopes_of(likelihood, coordinates, moves_x):
+    """One program serves all that is differentiated, but X changes the rule."""
+    options = LIKELIHOODS[likelihood] | COORDINATES[coordinates][1]
+
+    def slopes(data, direction):
+        def moved(step):
+            return score(data | {k: data[k] + step[k] for k in step}, options)
+
+        direction = {k: v for k, v in direction.items() if moves_x or k != "X"}
+        _, linear = jax.linearize(moved, jax.tree.map(jnp.zeros_like, direction))
+        (gradient,) = jax.linear_transpose(linear, direction)(1.0)
+        return linear(direction), sum(jnp.vdot(gradient[k], direction[k]) for k in direction)
+
+    return jax.jit(slopes), options
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "coordinates", "has_l1", "moves_x"),
+    [
+        ("binary", "whitened", False, True),
+        ("binary", "standardised", True, True),
+        ("binary", "scaled", True, False),
+        ("softmax", "whitened", False, False),
+        ("softmax", "whitened", True, True),
+        ("softmax", "span", False, True),
+        ("custom", "sampled", False, False),
+    ],
+)
+@settings(max_examples=4, phases=[Phase.generate])
+@given(seed=st.integers(0, 1000))
+def test_implicit_derivatives_equal_differences(likelihood, coordinates, has_l1, moves_x, seed):
+    data, rng = drawn(likelihood, coordinates, seed), np.random.default_rng(seed + 1)
+    if not has_l1:
+        del data["l1"]
+    elif seed % 2 and coordinates != "scaled":  # A lasso, which redundant columns would tie.
+        data["l2"] *= 0
+        data["X"][:, 3] = rng.normal(size=len(data["X"]))
+    slopes, options = slopes_of(likelihood, coordinates, moves_x)
+    for name in (name for name in data if (moves_x or name != "X") and np.all(data[name] != 0)):
+        step = rng.uniform(-1, 1, np.shape(data[name])) * np.minimum(abs(data[name]), 1)
+        if name == "y":  # Shares must stay shares.
+            step = 0.3 * (np.roll(data["y"], 1, axis=0) - data["y"])
+        direction = jax.tree.map(np.zeros_like, data) | {name: step}
+        # Ordinary calls share no derivative code. The step is short, so as to cross no kink of L1.
+        down, up = (
+            score(data | {name: data[name] + h * step}, options | {"tol": 0}) for h in (-1e-5, 1e-5)
+        )
+        want = (up - down) / 2e-5
+        np.testing.assert_allclose(slopes(data, direction), [want] * 2, rtol=1e-5, atol=1e-7)
+
+
+def test_a_second_derivative_in_x_beside_redundant_columns_is_right_or_nan():
+    data = drawn("binary", "whitened", 0)
+    step = np.random.default_rng(1).normal(size=data["X"].shape)
+
+    def slope(t, l2):
+        return jlr.fit(data["X"] + t * step, data["y"], l2=l2).coef[1]
+
+    corners = [a * b * slope(a * 1e-4, 1 + b * 1e-4) for a in (-1, 1) for b in (-1, 1)]
+    x_first = jax.jit(jax.jacfwd(jax.jacfwd(slope, 0), 1))(0.0, 1.0)
+    assert x_first == pytest.approx(sum(corners) / 4e-8, rel=1e-4)
+    assert np.isnan(jax.jit(jax.jacfwd(jax.jacfwd(slope, 1), 0))(0.0, 1.0))
+
+
+def held_out(weight, X, y, l2):
+    n = len(weight)
+    logits = jlr.fit(X[:n], y[:n], sample_weight=weight, l2=l2).decision_function(X[n:])
+    return jnp.mean(jax.nn.softplus(logits) - y[n:] * logits)
+
+
+influence = jax.jit(jax.grad(held_out))
+
+
+def error_in_float32(X, y, l2):
+    X, weight = X.astype(np.float32), np.ones(len(y) - 20)
+    want = np.asarray(influence(weight, X.astype(float), y * 1.0, l2))
+    with jax.enable_x64(False):
+        got = np.asarray(influence(weight.copy(), X, y * 1.0, l2))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e6])
+def test_float32_derivatives_beside_one_large_column(size):
+    X, y = sample(50, 120)
+    assert error_in_float32(X * np.r_[size, np.ones(119)], y, 1.0) < 3e-3
+
+
+@pytest.mark.parametrize("length", [0, 30, 300, 1800])
+def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
+    X, y = sample(620, 300)
+    X[:30] = X[:10].repeat(3, axis=0)
+    X[:30, 1:3] += length, length / 3
+    X[-5:, 1:3] += length, length / 3
+    error = error_in_float32(X, y, 1e-3)
+    assert error < 3e-3 or (np.isnan(error) and length > 30)
 
 
 @pytest.mark.parametrize("solver", ["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])

@@ -88,6 +88,7 @@ def in_two_processes(script):
 
 
 def test_two_processes_agree_on_answers_and_on_errors():
+    pytest.importorskip("polars")
     first, second = map(json.loads, in_two_processes("tests/one_host.py"))
     X, y = sample(30_000)
     for case in ("uneven, one class each", "one has no rows", "one has no frame", "one streams"):

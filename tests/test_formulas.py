@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import sparse
@@ -14,6 +13,8 @@ from jaxlogreg._input import coding, tables
 from jaxlogreg._input.formulas import needed_by
 from jaxlogreg._model import reading, structure
 from jaxlogreg._paths import folds
+
+pl = pytest.importorskip("polars")
 
 N = 120
 RICH = "y ~ C(a, ref='q') * x + ns(z, 3) + poly(scale(x * z), 2):b + I(x^3) + offset(sqrt(z) / 9)"

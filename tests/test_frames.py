@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import optax
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from matplotlib.figure import Figure
@@ -16,6 +15,8 @@ from support import sample, sharded, trial, trial_by_hand
 import jaxlogreg as jlr
 from jaxlogreg._errors import DataError
 from jaxlogreg._input import coding, tables
+
+pl = pytest.importorskip("polars")
 
 each_library = pytest.mark.parametrize("Frame", [pd.DataFrame, pl.DataFrame, pa.table])
 

@@ -9,6 +9,7 @@ import jaxlogreg
 
 LAYERS = [
     "_arrays",
+    "_lanes",
     "_linalg",
     "_forks",
     "_precision",

@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from support import estimates
 
 import jaxlogreg as jlr
+
+pl = pytest.importorskip("polars")
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlogreg.UnseenLevelWarning")
 

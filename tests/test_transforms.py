@@ -11,6 +11,7 @@ from support import (
     QUASI_Y,
     X8,
     Y8,
+    classes_sample,
     distance_to_optimum,
     estimates,
     hard_case,
@@ -197,3 +198,64 @@ def test_other_solvers_converge_in_float32(solver):
         model = jax.jit(lambda X: jlr.fit(X, y, solver=solver))(X)
     assert model.converged
     assert distance_to_optimum(estimates(model), X, y) < 1e-3
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_lasso_with_more_columns_than_rows(wide):
+    X, y = sample(150, 260)
+    far = X + 300 * np.outer(np.arange(150) < 10, np.arange(260) < 2)
+    tables, l1 = np.array([X, X, far], np.float32), np.array([3, 0.3, 1])
+    with jax.enable_x64(wide):
+        got = jax.vmap(lambda X, l1: jlr.fit(X, y, l1=l1).coef)(tables, l1)
+    want = [jlr.fit(table, y, l1=penalty).coef for table, penalty in zip(tables, l1, strict=True)]
+    np.testing.assert_allclose(got, want, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"n_classes": 5}, {"loss": lambda z, y: -jax.scipy.special.log_ndtr((2 * (y > 1) - 1) * z)}],
+)
+def test_few_shots_under_weak_penalties_in_float32(options):
+    X, y = sample(25, 512)[0].astype(np.float32), np.arange(25) % 5
+    penalties = np.array([1, 1e-3, 1e-6])
+    with jax.enable_x64(False):
+        got = jax.vmap(lambda l2: jlr.fit(X, y, l2=l2, **options).coef)(penalties)
+    want = [jlr.fit(X, y, l2=l2, **options).coef for l2 in penalties]
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((120, 3), {}),
+        ((120, 3), {"l1": 0.5}),
+        ((24, 90), {"l2": 1}),
+        ((200, 80), {"l2": 1}),
+        ((120, 3), {"l2": 1, "solver": optax.sgd(1.0)}),
+    ],
+)
+def test_a_lane_that_lacks_a_class_gives_it_probability_zero(x64, shape, options):
+    X, y = classes_sample(*shape, classes=5)
+    weights = np.array([y < 5, y != 1, (y == 0) | (y == 3), y == 2], float)
+    models = jax.vmap(lambda w: jlr.fit(X, y, sample_weight=w, n_classes=5, **options))(weights)
+    assert models.status.tolist() == [0, 0, 0, Status.ABSENT_CLASS]
+    for k in range(3):
+        want = jlr.fit(X, y, sample_weight=weights[k], n_classes=5, **options)
+        np.testing.assert_allclose(estimates(lane(models, k)), estimates(want), atol=1e-5)
+
+
+def test_derivatives_in_a_lane_that_lacks_a_class(x64):
+    X, y = classes_sample(classes=4)
+
+    def chance(l2):
+        return jlr.fit(X, y, sample_weight=y != 1, n_classes=4, l2=l2).predict_proba(X[:1])[0, 2]
+
+    assert jax.grad(chance)(1.0) == pytest.approx((chance(1.001) - chance(0.999)) / 0.002, 1e-5)
+
+
+def test_the_pass_that_draws_a_sample_finds_what_is_not_finite():
+    X, y = sample(20_000)
+    tables, weight = np.array([X] * 4, np.float32), 1.0 * (np.arange(20_000) != 7777)
+    tables[1:, 7777, 1] = np.nan, -np.inf, 3e38
+    models = jax.vmap(lambda X: jlr.fit(X, y, sample_weight=weight))(tables)
+    assert models.status.tolist() == [0, Status.NOT_FINITE, Status.NOT_FINITE, 0]

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array, namespace
+from jaxlogreg._arrays import Array, has_tracer, namespace
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
+from jaxlogreg._engine.likelihoods.terms import Likelihood
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.problem import Problem
 from jaxlogreg._engine.sources.source import Source
@@ -28,13 +29,20 @@ def left_out(problem: Problem, has_weight: np.ndarray) -> Problem:
     return problem._replace(likelihood=likelihood, init=init, is_present=has_weight)
 
 
+def may_lack(likelihood: Likelihood, y: Array, weight: Array) -> bool:
+    """Return whether a transformed fit must be compiled with room for absent classes."""
+    if not isinstance(likelihood, Multinomial):
+        return False
+    if has_tracer(y, weight) or np.ndim(y) == 2:
+        return True
+    return not np.isin(range(likelihood.n_classes), np.asarray(y)[np.asarray(weight) > 0]).all()
+
+
 def masked(problem: Problem, rows: Rows) -> tuple[Problem, Rows]:
     """As `left_out` and `renumbered`, for traced values.
 
     Nothing is differentiable where a class begins to have weight, so its rows get a slope of 0.
     """
-    if not isinstance(problem.likelihood, Multinomial):
-        return problem, rows
     _, y, weight, _ = rows
     has_weight = problem.likelihood.class_weights(*lax.stop_gradient((y, weight))) > 0
     is_finite = ~problem.fit_intercept & problem.penalised[1:].all()

@@ -24,7 +24,8 @@ from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import OUTLIER
 from jaxlogreg._engine.sources.sample import scattered
-from jaxlogreg._linalg import cholesky, lane_by_lane, triangle, triangular_solve
+from jaxlogreg._lanes import lane_by_lane
+from jaxlogreg._linalg import cholesky, triangle, triangular_solve
 
 ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new.
 MEDIAN_ROWS = 31  # Their median is within a quarter of a standard deviation of the table's.

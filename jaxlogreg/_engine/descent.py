@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
 
@@ -29,7 +28,7 @@ from jaxlogreg._engine.solver.inexact import Expansion, Hessians, Inexact, Memor
 from jaxlogreg._engine.solver.loop import HISTORY, Evaluate, Progress, iterate
 from jaxlogreg._engine.solver.newton import Newton, Steps
 from jaxlogreg._engine.solver.state import RUNNING, is_retryable
-from jaxlogreg._linalg import over_lanes
+from jaxlogreg._lanes import over_lanes, vmapped
 from jaxlogreg._status import Status
 
 SLICE = 25  # A compiled loop ignores Ctrl-C, so on a device it comes back after this many steps.
@@ -75,9 +74,7 @@ def _run_lanes(
     def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
         if batched[0].source.rows.X:
             return over_lanes(run, together, batched, arguments)
-        axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(batched))
-        end = jax.vmap(together, axes)(*arguments)
-        return end, jax.tree.map(lambda _: True, end)
+        return vmapped(together, batched, arguments)
 
     return run(task, progress, limit)
 

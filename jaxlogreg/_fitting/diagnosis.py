@@ -1,6 +1,6 @@
 """What an ordinary call would raise, found under a transform and returned as a status."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +102,7 @@ class _Margins(AtPoint):
     """
 
     step: Array
+    copies_rows: ClassVar[bool] = True
     merge = staticmethod(larger)
 
     def __call__(self, Z: Design, rows: Rows) -> Array:

@@ -216,7 +216,8 @@ def _fit_traced(given: tables.Arrays, options: Options) -> Model:
     source = by_class.shaped(source, likelihood, columns.has_offset)
     source = by_class.weighted(source, likelihood, classes, options.class_weight)
     plan = options.plan(problem, source, transformed=True)
-    solution = transformed.solution(plan, problem, source, bool(options.standardize))
+    may_lack = absent.may_lack(likelihood, outcome, rows.weight)
+    solution = transformed.solution(plan, problem, source, bool(options.standardize), may_lack)
     schema = options.schema(
         columns, classes, source.place, _reason(plan, problem, plan.offer, None)
     )

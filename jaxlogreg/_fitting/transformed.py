@@ -24,17 +24,19 @@ from jaxlogreg._precision import to_jax
 from jaxlogreg._status import Status
 
 
-def solution(plan: Plan, problem: Problem, source: Device, standardize: bool) -> Solution:
+def solution(
+    plan: Plan, problem: Problem, source: Device, standardize: bool, may_lack: bool
+) -> Solution:
     """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
     numbers = {name: getattr(problem, name) for name in ("l2", "l1", "init", "tol", "rounding")}
     numbers = jax.tree.map(lambda value: to_jax(value, float), numbers)
     problem, mesh = problem._replace(**numbers), jax.typeof(source.rows.X).sharding.mesh
     if not source.axes or not mesh.explicit_axes:
-        return _solution(plan, problem, source, standardize)
+        return _solution(plan, problem, source, standardize, may_lack)
 
     def on_automatic_axes(problem: Problem, rows: Rows) -> Solution:
         inner = dataclasses.replace(source, rows=rows, mesh=jax.sharding.get_abstract_mesh())
-        return _solution(plan, problem, inner, standardize)
+        return _solution(plan, problem, inner, standardize, may_lack)
 
     # On explicit axes, every gather and product would have to be told how to lay out its result.
     with jax.sharding.use_abstract_mesh(mesh):
@@ -42,12 +44,15 @@ def solution(plan: Plan, problem: Problem, source: Device, standardize: bool) ->
         return whole(problem, source.rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _solution(plan: Plan, live: Problem, live_source: Device, standardize: bool) -> Solution:
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _solution(
+    plan: Plan, live: Problem, live_source: Device, standardize: bool, may_lack: bool
+) -> Solution:
     live = live._replace(rounding=jnp.maximum(live.rounding, rounding(live.l2.dtype)))
     fault = diagnosis.of_inputs(plan, *lax.stop_gradient((live, live_source)))
-    live, rows = absent.masked(live, live_source.rows)
-    live_source = live_source.replace(y=rows.y, weight=rows.weight)
+    if may_lack:
+        live, rows = absent.masked(live, live_source.rows)
+        live_source = live_source.replace(y=rows.y, weight=rows.weight)
     if standardize:
         live = live.in_units(deviations(live_source, live))
     problem, source = lax.stop_gradient((live._replace(fault=fault), live_source))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._arrays import Array, diagonal_of, namespace, plus_diagonal, while_loop
-from jaxlogreg._linalg import cholesky, cholesky_solve, lane_by_lane
+from jaxlogreg._lanes import lane_by_lane
+from jaxlogreg._linalg import cholesky, cholesky_solve
 
 
 class Cholesky(NamedTuple):
@@ -42,7 +43,7 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
     """
     xp = namespace(hessian)
     unit = xp.sqrt(abs(diagonal_of(hessian)) + size)
-    scaled = hessian / (unit * unit[:, None])
+    scaled = hessian * xp.outer(1 / unit, 1 / unit)
     lower, damping = _damped(scaled, unit.dtype.type(np.finfo(unit.dtype).eps * roundings))
     return Cholesky(lower, unit, damping)
 
@@ -61,7 +62,7 @@ def _damped(matrix: Array, least: Array) -> tuple[Array, Array]:
         return cholesky(plus_diagonal(matrix, damping)), damping
 
     # A compiled loop makes the first attempt too, so that the program holds only one.
-    untried = matrix, least / 10
+    untried = matrix.T, least / 10
     return while_loop(failed, retry, retry(untried) if xp is np else untried)
 
 

@@ -182,11 +182,9 @@ def with_gauge(hessian: Array, shares: Array) -> Array:
     """
     xp, (p, K) = namespace(hessian, shares), shares.shape
     strength = row_sums(diagonal_of(hessian).reshape(p, K))
-    blocks = (strength * shares)[:, :, None] * shares[:, None]
     if xp is np:
         gauged = hessian.reshape(p, K, p, K).copy()
-        gauged[range(p), :, range(p)] += blocks
+        gauged[range(p), :, range(p)] += (strength * shares)[:, :, None] * shares[:, None]
         return gauged.reshape(hessian.shape)
-    return hessian + (np.eye(p, dtype=bool)[:, None, :, None] * blocks[:, :, None]).reshape(
-        p * K, -1
-    )
+    column = xp.asarray(np.arange(p * K, dtype=np.int32) // K)
+    return hessian + xp.where(column[:, None] == column, xp.outer(strength * shares, shares), 0)

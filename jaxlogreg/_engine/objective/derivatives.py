@@ -88,6 +88,8 @@ class Product(OfCurvature):
 class HessianDiagonal(OfCurvature):
     """For each logit, the intercept's row of its block of the Hessian, and its diagonal."""
 
+    copies_rows: ClassVar[bool] = True
+
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> tuple[Array, Array]:
         curvature = abs(self.hessians(Z, rows).diagonal)
         return Z.transposed(curvature).ravel(), Z.transposed(curvature, 2).ravel()

@@ -73,14 +73,17 @@ class Whole(NamedTuple):
         xp, Z, (n, K) = namespace(self.matrix, diagonal), self.matrix, diagonal.shape
         p, columns = Z.shape[1], Z.T.reshape(-1).reshape(-1, 1, n)  # The long axis is contiguous.
         coupled, own = ((columns * part.T).reshape(p * K, n) for part in (coupling, diagonal))
-        across = -matmul(coupled, coupled.T).reshape(p, K, p, K)
+        across = -matmul(coupled, coupled.T)
         # A class's own block comes from `diagonal`, which keeps its digits as p nears 1.
-        within = matmul(own, Z).reshape(p, K, p)
+        within = matmul(own, Z)
         if xp is np:
-            across[:, range(K), :, range(K)] = within.swapaxes(0, 1)
-            return across.reshape(p * K, p * K)
-        is_own = np.eye(K, dtype=bool)[:, None]
-        return xp.where(is_own, within[..., None], across).reshape(p * K, p * K)
+            blocks = across.reshape(p, K, p, K)
+            blocks[:, range(K), :, range(K)] = within.reshape(p, K, p).swapaxes(0, 1)
+            return across
+        # XLA is slow along a short axis, so a product spreads those blocks over the logits.
+        column, logit = np.divmod(np.arange(p * K, dtype=np.int32), K)
+        spread = matmul(within, (xp.arange(p, dtype=np.int32)[:, None] == column).astype(Z.dtype))
+        return xp.where(xp.asarray(logit)[:, None] == logit, spread, across)
 
     def root(self, weights: Array) -> Array:
         xp = namespace(self.matrix, weights)

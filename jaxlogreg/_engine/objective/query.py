@@ -24,11 +24,13 @@ class Query:
     Attributes:
         basis: The coordinates in which it wants the block's matrix.
         is_quadratic: Whether its work grows with the square of the number of coefficients.
+        copies_rows: Whether it needs a matrix as large as the block, such as the squares.
         is_repeated: Whether a fit asks it often enough to repay compiling it.
     """
 
     basis: Basis
     is_quadratic: ClassVar[bool] = False
+    copies_rows: ClassVar[bool] = False
     is_repeated: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -49,6 +51,11 @@ class Query:
     @property
     def n_logits(self) -> int:
         return 1
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it only multiplies the rows by vectors."""
+        return self.n_logits == 1 and not (self.is_quadratic or self.copies_rows)
 
     def block_rows(self, n_bytes: int) -> int:
         """Return the rows that fill `n_bytes` of cache, but enough to outweigh their answer."""

@@ -34,6 +34,8 @@ class Totals(NamedTuple):
 class Moments(Query):
     """Each column's weighted sum, and its weighted sum of squares."""
 
+    copies_rows: ClassVar[bool] = True
+
     def __call__(self, Z: Design, rows: Rows) -> tuple[Array, Array]:
         return Z.transposed(rows.weight), Z.transposed(rows.weight, 2)
 

@@ -27,7 +27,8 @@ def is_close(tol: Array, decrease: Array, movement: Array, before: Array) -> Arr
     """Return whether a Newton step is the last, given its movement and that of the one before."""
     # Steps shrink quadratically until they are nothing but rounding error.
     at_rounding = is_exhausted(decrease) & (movement > before / 2)
-    return (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= tol))
+    least = float(np.finfo(decrease.dtype).eps) ** 3  # A shorter step may change no digit at all.
+    return (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= tol + least))
 
 
 def status(is_optimum: Array, is_flat: Array) -> Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
@@ -25,6 +26,7 @@ from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows
 from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
+from jaxlogreg._lanes import vmapped
 
 # A card wants few, large blocks: a quarter of X, counted in float64, but within these limits.
 GPU_BLOCK_BYTES = 2**27, 2**30
@@ -64,7 +66,11 @@ class Device(Resident):
 
     def sum_at_once(self, query: Query) -> Any:
         """As `sum`, in one block. Its derivative in X then costs one pass, not one a block."""
-        return self._reduced(lambda shard, query: shard._answer(query, shard.rows), query)
+
+        def local(shard: Device, query: Query) -> Any:
+            return query(shard._design(query, shard.rows), shard.rows)
+
+        return self._reduced(local, query)
 
     def per_row(self, query: Query) -> Any:
         return self._on_shards(Device._per_row, query, PartitionSpec(self.axes))
@@ -73,11 +79,7 @@ class Device(Resident):
         if self.mesh is not None:
             return self.sum(query), None
 
-        def answer(rows: Rows, is_new: Array) -> tuple[Evaluation, Any]:
-            total, curved = query.expanded(self._design(query, rows), query.only(rows, is_new))
-            return total, curved.hessians
-
-        total, hessians = self._in_blocks(query, answer)
+        total, hessians = self._pass(_expanded, query)
         rows: Any = CurvedRows(self.rows.X, hessians)
         return total, dataclasses.replace(self, rows=rows)
 
@@ -164,17 +166,12 @@ class Device(Resident):
     def _design(self, query: Query, rows: Rows) -> Design:
         return Whole(rows.X) if self.is_design else query.basis.design(rows.X, self.dtype)
 
-    def _answer(self, query: Query, rows: Rows) -> Any:
-        return query(self._design(query, rows), rows)
-
     def _block_rows(self, query: Query) -> int:
         n = self.shape[0]
         if self._is_small and n <= query.block_rows(4 * self.small_bytes):
             return n
         if self.platform == "cpu":
             return min(block_rows(query, CPU_BLOCK_BYTES), n)
-        if query.n_logits == 1 and not query.is_quadratic:
-            return n  # A card centres the rows as it multiplies them by a vector, and copies none.
         n_bytes = int(np.clip(self.rows.X.nbytes // 4, *GPU_BLOCK_BYTES))
         return min(block_rows(query, n_bytes), n)
 
@@ -190,32 +187,45 @@ class Device(Resident):
         return jax.tree.map(cut, self.rows)
 
     def _sum(self, query: Query) -> Any:
-        def answer(rows: Rows, is_new: Array) -> tuple[Any, None]:
-            return self._answer(query, query.only(rows, is_new)), None
-
-        return self._in_blocks(query, answer)[0]
+        return self._pass(_total, query)[0]
 
     def _per_row(self, query: Query) -> Any:
-        return self._in_blocks(query, lambda rows, _: (None, self._answer(query, rows)))[1]
+        return self._pass(_entries, query)[1]
 
-    def _in_blocks(
-        self, query: Query, answer: Callable[[Rows, Array], tuple[Any, Any]]
-    ) -> tuple[Any, Any]:
-        """Return the merged totals, and the joined entries for each row, that the blocks give.
+    def _pass(self, answer: "Answer", query: Query) -> tuple[Any, Any]:
+        """Return the total, and the entries for each row, that `answer` gives."""
+        if self.platform == "cpu" or not query.is_thin:
+            return self._in_blocks(answer, query)
 
-        The last block steps back to stay inside X, so `answer` is told which rows are new in it.
+        # A card centres the rows as it multiplies them by a vector, and so needs no blocks.
+        @custom_vmap
+        def at_once(source: Device, query: Query) -> tuple[Any, Any]:
+            return answer(query, source._design(query, source.rows), source.rows, True)
+
+        @at_once.def_vmap
+        def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+            return vmapped(
+                lambda source, query: source._in_blocks(answer, query), batched, arguments
+            )
+
+        return at_once(self, query)
+
+    def _in_blocks(self, answer: "Answer", query: Query) -> tuple[Any, Any]:
+        """The last block steps back to stay inside X, so `answer` is told which rows are new in it.
+
         That block goes first, and the one before then writes over its entries for the others.
         """
         n, size = self.shape[0], self._block_rows(query)
         if size == n:
-            return answer(self.rows, jnp.ones(n, bool))
+            return answer(query, self._design(query, self.rows), self.rows, True)
         count = -(-n // size)
 
         @jax.jit  # So that it is traced only once.
         def of_block(done: Array) -> tuple[Array, Any, Any]:
             first = (count - 1 - done) * size
             start = jnp.minimum(first, n - size)
-            return start, *answer(self._block(start, size), start + jnp.arange(size) >= first)
+            rows, is_new = self._block(start, size), start + jnp.arange(size) >= first
+            return start, *answer(query, self._design(query, rows), rows, is_new)
 
         def add(done: Array, found: tuple[Any, Any]) -> tuple[Any, Any]:
             start, total, entries = of_block(done)
@@ -254,6 +264,23 @@ class Device(Resident):
             return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
 
         return self._on_shards(local if self.mesh is None else reduce, query, PartitionSpec())
+
+
+Answer = Callable[[Any, Design, Rows, Array], tuple[Any, Any]]
+"""Takes a query, some rows, and which of them count. Returns a total, and an entry for each row."""
+
+
+def _total(query: Query, Z: Design, rows: Rows, is_new: Array) -> tuple[Any, None]:
+    return query(Z, rows if is_new is True else query.only(rows, is_new)), None
+
+
+def _entries(query: Query, Z: Design, rows: Rows, is_new: Array) -> tuple[None, Any]:
+    return None, query(Z, rows)
+
+
+def _expanded(query: Gradient, Z: Design, rows: Rows, is_new: Array) -> tuple[Evaluation, Any]:
+    total, curved = query.expanded(Z, query.only(rows, is_new))
+    return total, curved.hessians
 
 
 def row_shards(array: jax.Array) -> list[jax.Array]:

@@ -82,9 +82,10 @@ def drawn(likelihood, coordinates, seed):
     X = rng.normal(size=(n, d)) * rng.uniform(0.5, 2, d)
     signal = X[:, :2] @ rng.normal(size=(2, *logits)) + rng.normal(size=(n, *logits))
     X[:, 0], X[:, 3] = X[:, 0] + 5, X[:, 1] - X[:, 2]
+    shares = special.softmax(3 * signal, axis=1) if logits else special.expit(3 * signal)
     return {
         "X": X,
-        "y": special.softmax(3 * signal, axis=1) if logits else special.expit(3 * signal),
+        "y": 0.96 * shares + 0.01,
         "sample_weight": rng.uniform(0.5, 2, n),
         "offset": rng.normal(size=(n, *logits)) / 3,
         "l2": rng.uniform(1, 3, () if coordinates == "span" else d),

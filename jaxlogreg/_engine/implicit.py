@@ -86,7 +86,7 @@ def _fixed_if(X: Array, condition: Array) -> Array:
     return X
 
 
-_fixed_if.defjvps(lambda change, X, condition: change * jnp.where(condition, jnp.nan, 1), None)
+_fixed_if.defjvps(lambda change, _, X, condition: change * jnp.where(condition, jnp.nan, 1), None)
 
 
 def _change(function: Callable[..., Evaluation], data: Any, tangents: Any) -> Evaluation:

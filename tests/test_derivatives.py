@@ -76,11 +76,15 @@ COORDINATES = {
 
 
 def drawn(likelihood, coordinates, seed):
-    """Return the data and the penalties. Two columns are redundant, and one is far from 0."""
+    """Return the data and the penalties. One column is redundant, and one is far from 0.
+
+    The l1 of two columns zeroes no class's coefficient. Their signs balance in one of them.
+    """
     rng, (n, d) = np.random.default_rng(seed), COORDINATES[coordinates][0]
     logits = (4,) if likelihood == "softmax" else ()
     X = rng.normal(size=(n, d)) * rng.uniform(0.5, 2, d)
-    signal = X[:, :2] @ rng.normal(size=(2, *logits)) + rng.normal(size=(n, *logits))
+    coef = np.array([[1.5, -0.4, -0.5, -0.6], [1, 0.7, -0.7, -1]]) if logits else [1, -1]
+    signal = X[:, :2] @ coef + rng.normal(size=(n, *logits))
     X[:, 0], X[:, 3] = X[:, 0] + 5, X[:, 1] - X[:, 2]
     shares = special.softmax(3 * signal, axis=1) if logits else special.expit(3 * signal)
     return {
@@ -89,7 +93,7 @@ def drawn(likelihood, coordinates, seed):
         "sample_weight": rng.uniform(0.5, 2, n),
         "offset": rng.normal(size=(n, *logits)) / 3,
         "l2": rng.uniform(1, 3, () if coordinates == "span" else d),
-        "l1": rng.uniform(0.1, 0.4, d) * n**0.5,
+        "l1": rng.uniform(0.1, 0.4, d) * np.where(np.arange(d) < 2, 0.1, n**0.5),
     }
 
 

@@ -41,12 +41,11 @@ def _rule(plan: Plan, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
     point, nll = optimum(plan, *primals)  # Through the rule again, which gives the higher orders.
     outcome, data = lax.stop_gradient(primals[0]), primals[2:]
     sensitivity = Sensitivity(plan, outcome)
-    active, moves_X = sensitivity.active, _moves(tangents[3].rows.X)
+    moves_X = _moves(tangents[3].rows.X)
     by_column = moves_X or (_moves(tangents[2].l2) and not plan.request.one_l2)
 
     def evaluate(point: Array, objective: Objective, source: Device) -> Evaluation:
-        """Return the rows' loss, and the whole gradient in the active coordinates."""
-        point = jnp.where(active, point, 0)
+        """Return the rows' loss, and the whole gradient where the point can move."""
         basis = objective.basis
         if moves_X:  # Redundant columns no longer cancel once X moves.
             basis = basis._replace(row_mix=basis.mix)
@@ -55,7 +54,7 @@ def _rule(plan: Plan, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
         total = source.sum_at_once(Gradient(basis, objective.likelihood, point))
         slope = objective.complete(point, total).gradient
         slope += 0 if objective.l1 is None else objective.l1_weights * jnp.sign(point)
-        return Evaluation(total.value, jnp.where(active, slope, 0))
+        return Evaluation(total.value, slope)
 
     def hessian_times(vector: Array) -> Array:
         return jax.jvp(lambda point: evaluate(point, *data).gradient, [point], [vector])[1]

@@ -74,17 +74,17 @@ class Sensitivity:
     def __init__(self, plan: Plan, outcome: Outcome) -> None:
         self._source, self._objective = outcome.task.source, outcome.task.objective
         objective, point, rows = self._objective, outcome.progress.point, self._source
-        self._point, (self.active, is_level) = point, moving(objective, point)
-        self._levelled = functools.partial(objective.levelled, is_level=is_level)
+        self._point, (self._active, is_level) = point, moving(objective, point)
+        levelled = functools.partial(objective.levelled, is_level=is_level)
         if plan.keeps_hessians:
             rows = rows.curved(EachHessian(objective.basis, objective.likelihood, point))
 
         def times(vector: Array) -> Array:
             product = objective.ask(rows, Product, point, vector)
-            return self._levelled(product + objective.penalty_gradient(vector))
+            return levelled(product + objective.penalty_gradient(vector))
 
-        likeness = _Level(curvature(plan, outcome), self._levelled)
-        self._hessian = ConjugateGradients(times, likeness, self.active)
+        likeness = _Level(curvature(plan, outcome), levelled)
+        self._hessian = ConjugateGradients(times, likeness, self._active)
         self._is_exact = plan.is_exact
 
     def forward(self, change: Array) -> Array:
@@ -109,7 +109,7 @@ class Sensitivity:
 
     def _scaled(self, vector: Array) -> tuple[Array, Array]:
         """Return a right-hand side whose squares are within range, and what it was divided by."""
-        vector = self._levelled(jnp.where(self.active, vector, 0))
+        vector = jnp.where(self._active, vector, 0)
         size = abs(vector).max() + np.finfo(vector.dtype).tiny
         return vector / size, size
 

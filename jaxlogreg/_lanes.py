@@ -40,11 +40,13 @@ def over_lanes(
             *jax.tree.unflatten(tree, [own.get(k, leaf) for k, leaf in enumerate(leaves)])
         )
 
-    result = lax.platform_dependent(
-        [leaves[k] for k in moving],
-        cpu=functools.partial(lax.map, functools.partial(of_lane, on_cpu)),
-        default=jax.vmap(functools.partial(of_lane, elsewhere)),
-    )
+    loop = functools.partial(lax.map, functools.partial(of_lane, on_cpu))
+    values = [leaves[k] for k in moving]
+    if jax.default_backend() == "cpu":  # There is then no other way to trace.
+        result = loop(values)
+    else:
+        batch = jax.vmap(functools.partial(of_lane, elsewhere))
+        result = lax.platform_dependent(values, cpu=loop, default=batch)
     return result, jax.tree.map(lambda _: True, result)
 
 

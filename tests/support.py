@@ -3,6 +3,7 @@
 import jax
 import mpmath
 import numpy as np
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from scipy.special import expit, softmax
 
@@ -159,3 +160,12 @@ def on_second_device(*arrays, committed=True):
     """A second CPU device stands in for a card."""
     with jax.enable_x64(True), jax.default_device(second := jax.devices("cpu")[1]):
         return jax.device_put(arrays, second if committed else None)
+
+
+def main(*arguments):
+    """Run the command line, or skip the test where its libraries are not installed."""
+    pytest.importorskip("polars")
+    pytest.importorskip("platformdirs")
+    from jaxlogreg._cli.main import main
+
+    return main(*arguments)

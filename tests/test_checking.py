@@ -19,10 +19,9 @@ from gradient_corpus import (
 )
 from jax.scipy.special import log_ndtr
 from scipy.special import erfcx, expit
-from support import sample
+from support import main, sample
 
 import jaxlogreg as jlr
-from jaxlogreg._cli.main import main
 
 PATTERNS = {
     "sign": "Wrong sign",

@@ -8,10 +8,10 @@ from gradient_corpus import cross_entropy, summed
 from gradient_corpus import in_numpy as nll
 from gradient_corpus import textbook as slope
 from scipy.special import expit, log_expit
+from support import main
 
 import jaxlogreg as jlr
 from jaxlogreg._checking import probes
-from jaxlogreg._cli.main import main
 
 Z, Y = np.array([0.3, -1.2, 0.8]), np.array([1.0, 0.0, 0.0])
 DATA = np.array([[1.0, 0.5], [1.0, -2.0], [1.0, 0.7]])

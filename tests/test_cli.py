@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import Y8, trial, trial_by_hand
+from support import Y8, main, trial, trial_by_hand
 
 import jaxlogreg as jlr
-from jaxlogreg._cli.main import main
 
 pytest.importorskip("polars")
 pytest.importorskip("platformdirs")

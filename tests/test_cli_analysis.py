@@ -6,10 +6,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from support import sample
+from support import main, sample
 
 import jaxlogreg as jlr
-from jaxlogreg._cli.main import main
 
 pytest.importorskip("polars")
 pytest.importorskip("platformdirs")

@@ -6,17 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import programs
 import pytest
+from programs import coef
 
 import jaxlogreg as jlr
 
 
 def shapes(*sizes):
     return [jax.ShapeDtypeStruct(size, np.float32) for size in sizes]
-
-
-def coef(X, y, weight, **options):
-    return jlr.fit(X, y, sample_weight=weight, **options).coef
 
 
 def batches_given_to_lapack(function, *arguments):
@@ -34,12 +32,12 @@ def test_a_batched_factorisation_would_be_seen():
 @pytest.mark.parametrize(
     ("n", "d", "options"),
     [
-        (50, 3, {}),
+        (50, 3, {"l2": 0}),
         (50, 3, {"l1": 1.0, "n_classes": 3}),
         (50, 3, {"solver": optax.adam(0.1)}),
         (10, 90, {"l2": 1.0}),
         (400, 60, {"l2": 1.0, "n_classes": 6}),
-        (20_000, 3, {}),
+        (20_000, 3, {"l2": 0}),
     ],
 )
 def test_lapack_is_never_batched_on_the_cpu(n, d, options):
@@ -47,6 +45,14 @@ def test_lapack_is_never_batched_on_the_cpu(n, d, options):
     slopes = jax.jacrev(lambda X, y, w: coef(X, y, w, **options)[:2], (0, 2))
     refits = jax.vmap(jax.vmap(slopes, (None, None, 0)))
     assert batches_given_to_lapack(refits, *shapes((2, n, d), (2, n), (2, 5, n))) == {()}
+
+
+def test_a_card_gets_its_batches_and_the_cpu_beside_it_none(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    refits, arguments = jax.vmap(coef, (None, None, 0)), shapes((50, 3), (50,), (7, 50))
+    assert batches_given_to_lapack(refits, *arguments) == {()}
+    text = jax.jit(refits).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search(r"(cholesky|potrf).*tensor<7x4x4x", text)
 
 
 def test_lanes_with_an_x_each_take_their_own_steps():
@@ -57,28 +63,19 @@ def test_lanes_with_an_x_each_take_their_own_steps():
     assert sum("7x900x300" in carried for carried in loops) == 1
 
 
-def slope(X, y, weight, **options):
-    return jax.grad(lambda l2: coef(X, y, weight, l2=l2, **options).sum())(1.0)
-
-
-PROGRAMS = {
-    "jit": (lambda X, y: coef(X, y, None, l2=1.0), [(2000, 20), (2000,)], 155),
-    "grad": (slope, [(2000, 20), (2000,), (2000,)], 218),
-    "refits": (jax.vmap(coef, (None, None, 0)), [(2000, 20), (2000,), (200, 2000)], 287),
-    "tall": (lambda X, y: coef(X, y, None, l2=1.0), [(500_000, 50), (500_000,)], 393),
-    "probe": (lambda X, y: coef(X, y, None, l2=1.0, n_classes=50), [(5000, 256), (5000,)], 217),
-    "episodes": (
-        jax.vmap(jax.grad(lambda X: coef(X, np.arange(25) % 5, None, l2=1.0).var())),
-        [(16, 25, 512)],
-        271,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_the_number_of_kernels(name):
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("jit", 155),
+        ("grad", 218),
+        ("refits", 260),
+        ("tall", 393),
+        ("probe", 217),
+        ("episodes", 271),
+    ],
+)
+def test_the_number_of_kernels(name, count):
     """XLA takes about 10 ms to compile each. The room is for its other versions."""
-    function, sizes, count = PROGRAMS[name]
+    function, arguments = programs.program(name)
     with jax.enable_x64(False):
-        text = jax.jit(function).lower(*shapes(*sizes)).compile().as_text()
-    assert text.count(" fusion(") <= 1.2 * count
+        assert programs.kernels(jax.jit(function).lower(*arguments).compile()) <= 1.2 * count

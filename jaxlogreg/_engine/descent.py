@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
 
@@ -65,6 +66,7 @@ def _run_lanes(
 ) -> Progress:
     """As `_run`. Lanes with an X each share nothing, so on the CPU none waits for the slowest."""
 
+    @jax.jit  # So that it is traced only once.
     def together(task: Task, progress: Progress, limit: Array) -> Progress:
         return _run(plan, precision, task, progress, limit)
 

@@ -61,7 +61,7 @@ def _prepared(
 ) -> tuple[Task, Progress]:
     if last is None:
         task = survey.survey(plan, problem, source)
-        return task, Progress.at(start(plan, problem, task), problem.fault)
+        return task, Progress.at(start(problem, task), problem.fault)
     if plan.coordinates == "kept":
         old = last.task
         rows = old.source, old.coarse, old.fine
@@ -71,7 +71,7 @@ def _prepared(
     else:
         task = survey.survey(plan, problem, source)
         init = last.task.objective.to_raw(last.progress.point)
-        point = start(plan, problem._replace(init=init, max_iter=None), task)
+        point = start(problem._replace(init=init, max_iter=None), task)
     return task, last.progress._replace(point=point, step=0 * point, memory=None)
 
 
@@ -80,7 +80,7 @@ def _run_in_span(plan: Plan, problem: Problem, source: Any, last: Outcome | None
         span, rows = Span.of(problem, source, finds_rank=plan.coordinates == "rank")
         inner = span.inner_problem(problem)
         task = span.inner_task(inner, rows)
-        progress = Progress.at(start(plan, inner, task), problem.fault)
+        progress = Progress.at(start(inner, task), problem.fault)
     else:
         span, (point, _, step, *_) = last.span, last.inner.progress
         progress = last.progress._replace(point=point, step=step)

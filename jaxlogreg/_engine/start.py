@@ -4,13 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 
-from jaxlogreg._arrays import Array, has_tracer, namespace, select
+from jaxlogreg._arrays import Array, namespace, select
 from jaxlogreg._engine.curvature.rungs import gauged
 from jaxlogreg._engine.likelihoods.multinomial import mean_over
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.policy import SAMPLE_TOL, Plan
+from jaxlogreg._engine.policy import SAMPLE_TOL
 from jaxlogreg._engine.problem import Problem, Task
 from jaxlogreg._linalg import cholesky, cholesky_solve
 
@@ -18,19 +17,14 @@ WILD = 3  # A start whose objective is this many times that of no start at all i
 MOST_UNDAMPED = 12
 
 
-def start(plan: Plan, problem: Problem, task: Task) -> Array:
+def start(problem: Problem, task: Task) -> Array:
     """Return the caller's start unless it is wild, or else the best fit with no coefficients.
 
     A caller who sets `max_iter` wants steps from that very point, and gets them.
     """
     objective = task.objective
     if problem.init is None:
-        point = null_point(task, objective)
-        is_one_loop = plan.is_exact and plan.samples is None and problem.l1 is None
-        if has_tracer(point) and is_one_loop and problem.max_iter is None:
-            weight, others = task.source.rows.weight, task.source.replace(weight=None)
-            return _shared_start(point, weight, objective, others)
-        return point
+        return null_point(task, objective)
     given = objective.levelled(objective.from_raw(*problem.init))
     if problem.max_iter is not None:
         return given
@@ -50,7 +44,7 @@ def null_point(task: Task, objective: Objective) -> Array:
     return objective.basis.from_intercept(intercept).ravel() * objective.free
 
 
-def settled(objective: Objective, source: Any, point: Array, otherwise: Array = None) -> Array:
+def settled(objective: Objective, source: Any, point: Array) -> Array:
     """Return where undamped Newton steps settle in a compiled program, or else the start.
 
     With no line search and no proof, they compile in a third of the time that the loop takes.
@@ -66,24 +60,4 @@ def settled(objective: Objective, source: Any, point: Array, otherwise: Array = 
         return (carry[1] > SAMPLE_TOL) & (carry[2] < MOST_UNDAMPED)
 
     end, gain, _ = jax.lax.while_loop(goes_on, step, (point, jnp.asarray(jnp.inf, point.dtype), 0))
-    return jnp.where(gain <= SAMPLE_TOL, end, point if otherwise is None else otherwise)
-
-
-@custom_vmap
-def _shared_start(point: Array, weight: Array, objective: Objective, source: Any) -> Array:
-    """Return `point`. Lanes that differ only in `weight` start at their pooled optimum instead.
-
-    That saves a bootstrap a step or two.
-    """
-    return point
-
-
-@_shared_start.def_vmap
-def _(
-    lanes: int, batched: list[Any], point: Array, weight: Array, objective: Objective, source: Any
-) -> tuple[Array, bool]:
-    if not batched[1] or any(jax.tree.leaves(batched[2:])):
-        return point, batched[0]
-    source = source.replace(weight=weight.mean(axis=0))
-    first = jnp.nanmean(point, axis=0) if batched[0] else point
-    return settled(objective, source, first, point), batched[0]
+    return jnp.where(gain <= SAMPLE_TOL, end, point)

@@ -97,7 +97,7 @@ def optimise(
     seems_near, ran_out = state.status == Status.CONVERGED.value, state.status == RUNNING.value
     is_wanted = seems_near | (ran_out & can_separate(task.objective) & plan.forms_hessian)
     init = ours.to_raw(state.point)
-    begun = Progress.at(start(plan, problem._replace(init=init, max_iter=None), task))
+    begun = Progress.at(start(problem._replace(init=init, max_iter=None), task))
     end = to_the_end(Outcome(task, begun).with_status(select(is_wanted, RUNNING, Status.DIVERGED)))
     found = end.progress.status == Status.CONVERGED.value
     optimum = ours.from_raw(*end.task.objective.to_raw(end.progress.point))

@@ -201,3 +201,14 @@ def test_damping_does_not_hold_up_a_lasso_on_raw_polynomials(l1):
     t = random.integers(-15, 16, (150, 1))
     y = random.logistic(size=150) < (t[:, 0] / 9) ** 3 - t[:, 0] / 9
     assert jlr.fit((2000.0 + t) ** [1, 2, 3], y, l1=l1).n_iter < 40
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_penalty_on_other_columns_hides_no_alias(seed):
+    X, y = sample(300, 2, seed)
+    levels = np.c_[X[:, 0], np.eye(3)[np.arange(300) % 3]].astype(np.float32)
+    with pytest.warns(jlr.AliasWarning):
+        assert jlr.fit(levels, y, l2=[1, 0, 0, 0]).aliased == ("x3",)
+    with pytest.warns(jlr.AliasWarning):
+        model = jlr.fit(X[:, [0, 1, 0]] + 1e4, y, l2=[0, 1, 0], fit_intercept=False)
+    assert model.aliased == ("x2",)

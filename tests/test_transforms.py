@@ -259,3 +259,13 @@ def test_the_pass_that_draws_a_sample_finds_what_is_not_finite():
     tables[1:, 7777, 1] = np.nan, -np.inf, 3e38
     models = jax.vmap(lambda X: jlr.fit(X, y, sample_weight=weight))(tables)
     assert models.status.tolist() == [0, Status.NOT_FINITE, Status.NOT_FINITE, 0]
+
+
+def test_a_tall_table_with_what_a_sample_cannot_show():
+    X, y = sample(60_000, 4)
+    tables = np.array([X, X], np.float32)
+    tables[0, y.argmax(), 0] = 1e9
+    tables[1, :, 1] = tables[1, :, 0] + (np.arange(60_000) % 6000 == 17)
+    with jax.enable_x64(False):
+        got = jax.vmap(lambda X: jlr.fit(X, y).coef)(tables)
+    np.testing.assert_allclose(got, [jlr.fit(table, y).coef for table in tables], atol=2e-3)

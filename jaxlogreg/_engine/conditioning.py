@@ -125,6 +125,15 @@ class _Columns(NamedTuple):
         return xp.isfinite(lower[-1, -1])
 
 
+class _Round(NamedTuple):
+    """What `_orthogonalize` found, and the combinations of columns that it was given."""
+
+    recipes: Array
+    lengths: Array
+    given: Array
+    is_new: Array
+
+
 def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basis:
     """Return coordinates in which the columns, with the penalty, are orthonormal.
 
@@ -137,18 +146,20 @@ def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basi
     R, eye = root * (basis.free / length), identity(root)
     eps = float(np.finfo(root.dtype).eps)
 
-    def sifted(done: Array, last: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Take the data alone, and then the penalty too. What neither determines is aliased."""
-        recipes, lengths, _, _ = last
-        # Each column that the data alone found redundant becomes the combination that cancels.
-        is_new, is_first = lengths > 0, done == 0
-        first = xp.where(is_new, eye, xp.where(abs(recipes) > 100 * eps, recipes, 0))
+    def sifted(done: Array, last: _Round) -> _Round:
+        """The first round takes the data alone. What the second drops, nothing determines."""
+        is_first, is_new = done == 0, last.lengths > 0
+        # Each column that the data found redundant becomes the combination that cancels.
+        first = xp.where(is_new, eye, xp.where(abs(last.recipes) > 100 * eps, last.recipes, 0))
         stacked = xp.concatenate([R * is_new, xp.where(is_first, 0, ridge)[:, None] * first])
-        sizes = xp.linalg.norm(stacked, axis=0)
-        least = xp.where(is_first, ALIASED, eps**0.7 * sizes * ~is_new) * (ridge == 0)
-        return *_orthogonalize(stacked, sizes, least, noise * is_first), first, is_new
+        # The penalty determines it only by more than the error of that combination could give.
+        error = (ALIASED + matmul(noise + eps, abs(first))) * ~is_new
+        weights = xp.where(is_new, matmul(ridge, abs(last.recipes)) / last.lengths, 0)
+        least = xp.where(is_first, ALIASED, error * xp.cumsum(weights)) * (ridge == 0)
+        return _Round(*_orthogonalize(stacked, least, noise * is_first), first, is_new)
 
-    recipes, lengths, first, is_new = fori_loop(2, sifted, (eye, length, eye, basis.free))
+    # They are one loop so that a program holds them once.
+    recipes, lengths, first, is_new = fori_loop(2, sifted, _Round(eye, length, eye, basis.free))
     second = xp.where(lengths > 0, recipes / lengths, eye)
     mixes = matmul(first, second), second * is_new[:, None]
     return Basis(basis.centre, basis.scale / length, lengths > 0, *mixes)
@@ -189,7 +200,7 @@ class _Sifting(NamedTuple):
 
 
 @lane_by_lane
-def _orthogonalize(R: Array, sizes: Array, least: Array, noise: Array) -> tuple[Array, Array]:
+def _orthogonalize(R: Array, least: Array, noise: Array) -> tuple[Array, Array]:
     """Return T such that R @ T has orthogonal columns, and their lengths; 0 for those dropped.
 
     Each column loses what the kept ones before it explain, so of several redundant columns the
@@ -197,7 +208,7 @@ def _orthogonalize(R: Array, sizes: Array, least: Array, noise: Array) -> tuple[
     A round takes the last one's word for which are kept, and is right up to its first change.
     """
     xp, limits = namespace(R, least), np.finfo(R.dtype)
-    eye = identity(R)
+    eye, sizes = identity(R), xp.linalg.norm(R, axis=0)
     slight = noise + limits.eps * sizes + limits.tiny**0.5
 
     def sift(last: _Sifting) -> _Sifting:

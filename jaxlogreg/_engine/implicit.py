@@ -50,7 +50,8 @@ def _rule(plan: Plan, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
         if moves_X:  # Redundant columns no longer cancel once X moves.
             basis = basis._replace(row_mix=basis.mix)
         elif basis.mix is not None:
-            source = source.replace(X=_fixed_if(source.rows.X, (basis.row_mix != basis.mix).any()))
+            cancels = ((basis.row_mix != basis.mix) & basis.free).any()
+            source = source.replace(X=_fixed_if(source.rows.X, cancels))
         total = source.sum_at_once(Gradient(basis, objective.likelihood, point))
         slope = objective.complete(point, total).gradient
         slope += 0 if objective.l1 is None else objective.l1_weights * jnp.sign(point)

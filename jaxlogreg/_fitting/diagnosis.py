@@ -89,7 +89,7 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
         is_separated = is_flat & may_separate & (harms == 0) & (helps > 0)
         status = jnp.where(is_separated, np.int32(Status.SEPARATED), status)
     status = jnp.where(problem.fault == RUNNING, status, problem.fault)
-    if (sample := outcome.task.fine) is not None:
+    if (sample := outcome.task.fine) is not None:  # Its weights are NaN unless X is finite.
         status = jnp.where(jnp.isnan(sample.rows.weight[0]), np.int32(Status.NOT_FINITE), status)
     return outcome.with_status(status)
 

@@ -14,6 +14,7 @@ from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.policy import Offer
 
 UNSEEN = 1e-10  # Of the intercept's curvature: what a column gets if the rows show none of its own.
+MISSED = 1e-3  # Of the same: a mixture of columns with less differs only in rows not drawn.
 FLATTEST = 1e-6  # Of the diagonal: the least curvature assumed where nothing shows more.
 ROUNDINGS = 10  # The damping of a whole Hessian whose products were summed in float32.
 
@@ -62,6 +63,8 @@ def buy(
         intercept_row, own = (part.reshape(p, -1).astype(point.dtype, copy=False) for part in sums)
     # A column that the rows drawn have missed is taken to be as common as could escape them.
     missed = ((own == 0) & face.reshape(p, -1)) * (own[0] * offer.missed) if offer.missed else 0
+    if offer.missed and objective.basis.mix is not None:  # Every mixture is as long as the first.
+        missed = ((own + ridge < MISSED * own[0]) & face.reshape(p, -1)) * own[0]
     diagonal = own + (UNSEEN * own[0] + tiny) + ridge + missed
     shares = _shares(objective, diagonal)
 

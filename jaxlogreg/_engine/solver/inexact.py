@@ -372,6 +372,8 @@ class Inexact(NamedTuple):
         # On separated data each step adds about 1 to some margins, for ever less gain.
         is_flat = aim.is_close & self.may_be_flat & (movement >= proof.SAFE_MOVEMENT)
         is_flat &= decrease <= eps**0.75 * movement**2
+        if self.plan.request.transformed and self.plan.forms_hessian:
+            is_flat &= ~rung.is_regular  # An outlier looks the same, and no other run will follow.
         status = proof.status(is_optimum & ~is_stale, is_flat)
         return status, movement, aim.is_near & (of_light**4 <= tol)
 

@@ -27,9 +27,8 @@ OUT_OF_MEMORY = re.compile(
     r"^[A-Z_]+: (?s:.*)(?i:out.of.memory|failed to allocate)|RESOURCE_EXHAUSTED"
 )
 Result = TypeVar("Result")
-_STAYS_ON_HOST = ContextVar(
-    "stays_on_host", default=False
-)  # JAX_PLATFORMS may leave no CPU device.
+# A default device would not do, since JAX_PLATFORMS may leave the CPU out.
+_STAYS_ON_HOST = ContextVar("stays_on_host", default=False)
 
 
 def stays_on_device(X: Any) -> bool:

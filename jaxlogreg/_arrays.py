@@ -137,11 +137,6 @@ def plus_diagonal(matrix: Array, diagonal: Array) -> Array:
     return result
 
 
-def diagonal_of(matrix: Array) -> Array:
-    """Return the diagonal. JAX's own takes two kernels more, to gather it."""
-    return matrix.ravel()[:: len(matrix) + 1] if has_tracer(matrix) else matrix.diagonal()
-
-
 def assigned(array: Array, index: Array, values: Array) -> Array:
     """Return `array` with `values` at `index`. A NumPy array is changed in place."""
     if has_tracer(array, index, values):

@@ -66,12 +66,12 @@ def test_lanes_with_an_x_each_take_their_own_steps():
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        ("jit", 155),
-        ("grad", 218),
-        ("refits", 260),
-        ("tall", 393),
-        ("probe", 217),
-        ("episodes", 271),
+        ("jit", 168),
+        ("grad", 238),
+        ("refits", 250),
+        ("tall", 395),
+        ("probe", 218),
+        ("episodes", 262),
     ],
 )
 def test_the_number_of_kernels(name, count):

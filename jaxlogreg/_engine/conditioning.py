@@ -11,7 +11,6 @@ import numpy as np
 from jaxlogreg._arrays import (
     Array,
     assigned,
-    diagonal_of,
     fori_loop,
     identity,
     matmul,
@@ -177,7 +176,7 @@ def conditioned(
         gram: A mean of z z' in `basis`, which may be that of a sample.
         root: Returns R for `whitened`. Only all the rows can show that a column is redundant.
     """
-    xp, seen = namespace(basis, gram, l2), _Columns.of(basis, diagonal_of(gram), l2, data_rounding)
+    xp, seen = namespace(basis, gram, l2), _Columns.of(basis, gram.diagonal(), l2, data_rounding)
 
     def mixed() -> Basis:
         R = root()
@@ -215,7 +214,7 @@ def _orthogonalize(R: Array, least: Array, noise: Array) -> tuple[Array, Array]:
         is_kept = last.lengths > 0
         # A ridge keeps rounding error from explaining anything, and a huge one a dropped column.
         upper = triangle(xp.concatenate([R, eye * xp.where(is_kept, slight, 1 / limits.eps)]))
-        recipes = triangular_solve(upper / diagonal_of(upper)[:, None], eye)
+        recipes = triangular_solve(upper / upper.diagonal()[:, None], eye)
         recipes = xp.where(is_kept[:, None], recipes, eye)
         lengths = xp.linalg.norm(matmul(R, recipes), axis=0)
         lengths *= lengths > least + (abs(recipes) * noise[:, None]).sum(axis=0)

@@ -21,50 +21,29 @@ from jaxlogreg._engine.sources.device import Device
 from jaxlogreg._fitting.rounding import rounding_matters
 from jaxlogreg._status import Status
 
-FAULTS = (  # In order of precedence.
-    Status.NOT_FINITE,
-    Status.BAD_WEIGHT,
-    Status.BAD_PENALTY,
-    Status.BAD_LABEL,
-    Status.ABSENT_CLASS,
-    Status.BAD_LOSS,
-    RUNNING,
-)
-
 
 def of_inputs(plan: Plan, problem: Problem, source: Device) -> Array:
     """Return the status that bad input earns, or `RUNNING`. Drawing a sample checks X."""
     likelihood, (_, y, weight, offset) = problem.likelihood, source.rows
     penalties = jnp.stack(jax.tree.leaves((problem.l2, problem.l1)))
-    vectors = [values.reshape(len(weight), -1) for values in (y, weight, offset)]
-    is_bad_label = jnp.broadcast_to(likelihood.is_bad_label(y), y.shape).reshape(len(y), -1)
-    by_class = likelihood.class_weights(y, weight)
+    others = jax.tree.leaves((y, weight, offset, penalties, problem.init))
+    # A product with 0 is NaN exactly where a value is not finite.
+    is_finite = sum((0 * values).sum() for values in others) == 0
+    is_finite &= plan.samples is not None or source.is_finite()
+    n_classes = (likelihood.class_weights(y, weight) > 0).sum()
     is_unbounded = problem.fit_intercept | ~problem.penalised[1:].all()
-    others = jnp.concatenate([part.ravel() for part in jax.tree.leaves((penalties, problem.init))])
-    is_penalty = np.arange(len(others)) < penalties.size
-    # Each reduction costs a compiled program several kernels, so the rows' faults share one.
-    of_rows = _rank(
-        NOT_FINITE=sum((~jnp.isfinite(values)).any(axis=1) for values in vectors) > 0,
-        BAD_WEIGHT=weight < 0,
-        BAD_LABEL=is_bad_label.any(axis=1),
-    )
-    of_others = _rank(NOT_FINITE=~jnp.isfinite(others), BAD_PENALTY=is_penalty & (others < 0))
-    of_totals = _rank(
-        NOT_FINITE=plan.samples is None and ~source.is_finite(),
-        BAD_WEIGHT=weight.sum() == 0,
-        ABSENT_CLASS=likelihood.can_separate and ((by_class > 0).sum() < 2) & is_unbounded,
-        BAD_LOSS=isinstance(likelihood, Custom) and likelihood.is_misjudged(),
-    )
-    first = jnp.minimum(jnp.minimum(of_rows.min(), of_others.min()), of_totals)
-    return jnp.array(FAULTS, np.int32)[first]
-
-
-def _rank(**faults: Array) -> Array:
-    """Return the position in `FAULTS` of the first that applies, given in that order."""
-    rank = jnp.int32(len(FAULTS) - 1)
-    for name, applies in reversed(faults.items()):
-        rank = jnp.where(applies, np.int32(FAULTS.index(Status[name])), rank)
-    return rank
+    faults = {
+        Status.NOT_FINITE: ~is_finite,
+        Status.BAD_WEIGHT: (weight.min() < 0) | (weight.sum() == 0),
+        Status.BAD_PENALTY: penalties.min() < 0,
+        Status.BAD_LABEL: jnp.sum(likelihood.is_bad_label(y), dtype=weight.dtype) > 0,
+        Status.ABSENT_CLASS: likelihood.can_separate and (n_classes < 2) & is_unbounded,
+        Status.BAD_LOSS: isinstance(likelihood, Custom) and likelihood.is_misjudged(),
+    }
+    status = jnp.int32(RUNNING)
+    for fault, applies in reversed(faults.items()):
+        status = jnp.where(applies, np.int32(fault), status)
+    return status
 
 
 def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:

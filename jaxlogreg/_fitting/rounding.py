@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, diagonal_of, identity, matmul
+from jaxlogreg._arrays import Array, identity, matmul
 from jaxlogreg._engine import sensitivity
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome
@@ -20,7 +20,8 @@ EXACT_INTEGERS = 2**16  # Whole numbers below this are taken to be unrounded.
 def rounding_matters(plan: Plan, outcome: Outcome) -> Array:
     if outcome.span is not None or not plan.forms_hessian:
         return _loses_digits(outcome)
-    is_rounded = ~_is_exact(outcome.task.rows("coarse").rows.X).all(axis=0)
+    inexact = (~_is_exact(outcome.task.rows("coarse").rows.X)).astype(np.float32)
+    is_rounded = jnp.ones(len(inexact), np.float32) @ inexact > 0  # It compiles sooner than `any`.
     # A column that looks aliased may have lost to rounding all that was its own.
     is_lost = is_rounded & ~outcome.task.objective.basis.free[1:]
     return (is_lost[:, None] | _moves_too_far(plan, outcome, is_rounded)).any()
@@ -56,9 +57,9 @@ def _moves_too_far(plan: Plan, outcome: Outcome, is_rounded: Array) -> Array:
     usual_weight, of_offset = matmul(share, jnp.stack([weight, (offset**2).mean(axis=1)], 1))
     # A row's residual is under the root of its loss, and its curvature under 1/4.
     by_residuals = abs(value) * matmul(covariance**2, errors)
-    by_logits = (jnp.vdot(errors, coef**2) / K + of_offset) / 4 * diagonal_of(covariance)
+    by_logits = (jnp.vdot(errors, coef**2) / K + of_offset) / 4 * covariance.diagonal()
     variance = (DEVIATIONS * ROUNDING) ** 2 * usual_weight * (by_residuals + by_logits)
-    allowed = MOST_ROUNDING**2 * jnp.maximum(coef**2, diagonal_of(covariance))
+    allowed = MOST_ROUNDING**2 * jnp.maximum(coef**2, covariance.diagonal())
     return ~(variance <= allowed).reshape(-1, K)
 
 

@@ -70,7 +70,7 @@ def _solution(
         nll = value - objective.penalty(point)
     else:  # Its last iterate is shown whatever the status, in the coordinates of the plan.
         nll = View(objective, source).over(source, point).value
-        usable = ~jnp.isin(status, np.array(diagnosis.FAULTS[:-1]))
+        usable = (fault == RUNNING) & (status != Status.NOT_FINITE)
         outcome, raw = outcome.inner, objective.to_raw(point)
         objective = outcome.task.objective
         point = objective.levelled(objective.from_raw(*raw))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, diagonal_of, namespace, plus_diagonal, while_loop
+from jaxlogreg._arrays import Array, namespace, plus_diagonal, while_loop
 from jaxlogreg._lanes import lane_by_lane
 from jaxlogreg._linalg import cholesky, cholesky_solve
 
@@ -42,7 +42,7 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
         roundings: The least damping, in units of the type's rounding error.
     """
     xp = namespace(hessian)
-    unit = xp.sqrt(abs(diagonal_of(hessian)) + size)
+    unit = xp.sqrt(abs(hessian.diagonal()) + size)
     scaled = hessian * xp.outer(1 / unit, 1 / unit)
     lower, damping = _damped(scaled, unit.dtype.type(np.finfo(unit.dtype).eps * roundings))
     return Cholesky(lower, unit, damping)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, diagonal_of, has_tracer, namespace, plus_diagonal, row_sums
+from jaxlogreg._arrays import Array, has_tracer, namespace, plus_diagonal, row_sums
 from jaxlogreg._engine.curvature import rungs
 from jaxlogreg._engine.curvature.cholesky import factorize
 from jaxlogreg._engine.curvature.curvature import Curvature
@@ -57,7 +57,7 @@ def buy(
     tiny = np.finfo(point.dtype).tiny ** 0.5
     if offer.rung == "whole":
         hessian = objective.ask(drawn, WholeHessian, point).astype(point.dtype, copy=False)
-        own = abs(diagonal_of(hessian)).reshape(p, -1)
+        own = abs(hessian.diagonal()).reshape(p, -1)
     else:
         sums = objective.ask(drawn, HessianDiagonal, point)
         intercept_row, own = (part.reshape(p, -1).astype(point.dtype, copy=False) for part in sums)

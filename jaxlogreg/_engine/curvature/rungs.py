@@ -11,7 +11,6 @@ import numpy as np
 from jaxlogreg._arrays import (
     Array,
     assigned,
-    diagonal_of,
     has_tracer,
     matmul,
     namespace,
@@ -128,7 +127,7 @@ def _by_thread(inverses: np.ndarray) -> list[range]:
 
 def correlation(gram: Array) -> Array:
     """Return a Gram matrix scaled to a unit diagonal."""
-    scale = (diagonal_of(gram) + np.finfo(gram.dtype).tiny ** 0.5) ** -0.5
+    scale = (gram.diagonal() + np.finfo(gram.dtype).tiny ** 0.5) ** -0.5
     scaled = gram * scale
     scaled *= scale[:, None]
     return scaled
@@ -138,7 +137,7 @@ def inverted(correlation: Array) -> Array:
     """Return the inverse of a correlation matrix, which may be singular."""
     # Rounding can take a few eps off an eigenvalue for each column that it involves.
     on_diagonal = 1 + (100 + len(correlation) / 4) * float(np.finfo(correlation.dtype).eps)
-    damped = plus_diagonal(correlation, on_diagonal - diagonal_of(correlation))
+    damped = plus_diagonal(correlation, on_diagonal - correlation.diagonal())
     return cholesky_inverse(cholesky(damped))
 
 
@@ -181,7 +180,7 @@ def with_gauge(hessian: Array, shares: Array) -> Array:
     That is as strong as the Hessian's own, so as not to spoil its condition.
     """
     xp, (p, K) = namespace(hessian, shares), shares.shape
-    strength = row_sums(diagonal_of(hessian).reshape(p, K))
+    strength = row_sums(hessian.diagonal().reshape(p, K))
     if xp is np:
         gauged = hessian.reshape(p, K, p, K).copy()
         gauged[range(p), :, range(p)] += (strength * shares)[:, :, None] * shares[:, None]

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace, pytree, weighted
+from jaxlogreg._arrays import Array, namespace, pytree, weighted
 from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, Terms, odds_of
 
 
@@ -41,9 +40,7 @@ class Binary:
         )
 
     def class_weights(self, y: Array, weight: Array) -> Array:
-        if has_tracer(y, weight):  # One sum takes half the kernels of two.
-            return (weight * jnp.stack([1 - y, y])).sum(axis=1)
-        return np.array([(weight * (1 - y)).sum(), (weight * y).sum()])
+        return namespace(y, weight).stack([(weight * (1 - y)).sum(0), (weight * y).sum(0)])
 
     def null_intercept(self, class_weights: Array) -> Array:
         logs = namespace(class_weights).log(class_weights)

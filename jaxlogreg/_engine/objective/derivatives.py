@@ -35,6 +35,12 @@ class Gradient(AtPoint):
     def __call__(self, Z: Design, rows: Rows) -> Evaluation:
         return _first_order(Z, self.terms(Z, rows))
 
+    def unmixed(self) -> "Gradient":
+        return Gradient(self.basis.unmixed(), self.likelihood, self.in_columns(self.point))
+
+    def mixed(self, answer: Evaluation) -> Evaluation:
+        return answer._replace(gradient=self.from_columns(answer.gradient))
+
     def expanded(self, Z: Design, rows: Rows) -> tuple[Evaluation, CurvedRows]:
         """Return the answer, and the rows with their Hessians."""
         terms = self.terms(Z, rows)
@@ -83,6 +89,13 @@ class Product(OfCurvature):
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
         change = Z.times(self.shaped(self.vector))
         return Z.transposed(self.hessians(Z, rows).times(change)).ravel()
+
+    def unmixed(self) -> "Product":
+        vectors = self.in_columns(self.point), self.in_columns(self.vector)
+        return Product(self.basis.unmixed(), self.likelihood, *vectors)
+
+    def mixed(self, answer: Array) -> Array:
+        return self.from_columns(answer)
 
 
 class HessianDiagonal(OfCurvature):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, dataclass_transform
 
 import jax
 
-from jaxlogreg._arrays import Array, is_constant, pytree
+from jaxlogreg._arrays import Array, is_constant, matmul, pytree
 from jaxlogreg._engine.likelihoods.terms import Likelihood, Terms
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import Design
@@ -25,7 +25,8 @@ class Query:
         basis: The coordinates in which it wants the block's matrix.
         is_quadratic: Whether its work grows with the square of the number of coefficients.
         copies_rows: Whether it needs a matrix as large as the block, such as the squares.
-        is_repeated: Whether a fit asks it often enough to repay compiling it.
+        is_repeated: Whether a fit asks it often enough to repay compiling it. Such a query
+            has `unmixed`, to be put to the blocks, and `mixed`, to finish their answer.
     """
 
     basis: Basis
@@ -77,6 +78,13 @@ class AtPoint(Query):
 
     def shaped(self, vector: Array) -> Array:
         return vector.reshape(-1, *self.likelihood.shape)
+
+    def in_columns(self, vector: Array) -> Array:
+        """Return a vector that gives the same logits without the basis's mix."""
+        return matmul(self.basis.row_mix, self.shaped(vector)).ravel()
+
+    def from_columns(self, slope: Array) -> Array:
+        return matmul(self.shaped(slope).T, self.basis.row_mix).T.ravel()
 
     def logits(self, Z: Design, rows: Rows) -> Array:
         logits = Z.times(self.shaped(self.point))

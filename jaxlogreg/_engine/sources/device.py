@@ -210,7 +210,7 @@ class Device(Resident):
 
         return at_once(self, query)
 
-    def _in_blocks(self, answer: "Answer", query: Query) -> tuple[Any, Any]:
+    def _in_blocks(self, answer: "Answer", query: Any) -> tuple[Any, Any]:
         """The last block steps back to stay inside X, so `answer` is told which rows are new in it.
 
         That block goes first, and the one before then writes over its entries for the others.
@@ -218,6 +218,9 @@ class Device(Resident):
         n, size = self.shape[0], self._block_rows(query)
         if size == n:
             return answer(query, self._design(query, self.rows), self.rows, True)
+        if query.is_repeated and query.basis.row_mix is not None:  # Mix once, not in each block.
+            total, entries = self._in_blocks(answer, query.unmixed())
+            return query.mixed(total), entries
         count = -(-n // size)
 
         @jax.jit  # So that it is traced only once.

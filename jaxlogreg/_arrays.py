@@ -23,7 +23,7 @@ Tree = TypeVar("Tree")
 
 # JAX 0.10's older code generator compiles our many small kernels in two thirds of the time.
 QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-SMALL_CONSTANT = 300
+SMALL_CONSTANT = 300  # Rows of an identity matrix that a program may hold: under a megabyte.
 _PLAIN = frozenset(
     [np.ndarray, np.float64, np.float32, np.int32, np.bool_, float, int, bool, type(None)]
 )

@@ -63,19 +63,20 @@ def test_lanes_with_an_x_each_take_their_own_steps():
     assert sum("7x900x300" in carried for carried in loops) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("jit", 168),
-        ("grad", 238),
-        ("refits", 250),
-        ("tall", 395),
-        ("probe", 218),
-        ("episodes", 262),
-    ],
-)
-def test_the_number_of_kernels(name, count):
+KERNELS = {  # With JAX 0.10, and with 0.12.
+    "jit": (168, 208),
+    "grad": (238, 275),
+    "refits": (250, 262),
+    "tall": (395, 454),
+    "probe": (218, 231),
+    "episodes": (262, 279),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_number_of_kernels(name):
     """XLA takes about 10 ms to compile each. The room is for its other versions."""
     function, arguments = programs.program(name)
+    count = KERNELS[name][0 if jax.__version_info__ < (0, 11) else 1]
     with jax.enable_x64(False):
-        assert programs.kernels(jax.jit(function).lower(*arguments).compile()) <= 1.2 * count
+        assert programs.kernels(jax.jit(function).lower(*arguments).compile()) <= 1.15 * count

@@ -38,6 +38,7 @@ SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting samples repays only a deare
 LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
 FEW_PARAMETERS = 256  # A compiled fit of so few forms their Hessian, and so finds every alias.
 
+ALWAYS_WHITENED = 100  # Columns of a compiled fit: that is quicker than compiling a test of need.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
 

@@ -14,7 +14,7 @@ from jaxlogreg._engine.objective.lanes import least, pooled
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Gram, GramRoot, HessianRoot, Totals
-from jaxlogreg._engine.policy import MOST_UNPENALISED, Plan
+from jaxlogreg._engine.policy import ALWAYS_WHITENED, MOST_UNPENALISED, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Task
 from jaxlogreg._engine.sources.device import Device
 from jaxlogreg._engine.sources.host import Host
@@ -143,7 +143,7 @@ def _condition(
     def root() -> Array:
         return source.sum(GramRoot(basis, index)) / total**0.5
 
-    if is_whole and has_tracer(total, basis):  # That is quicker than compiling a test of the need.
+    if is_whole and has_tracer(total, basis) and len(own.scale) <= ALWAYS_WHITENED:
         return whitened(own, root(), l2 / total, rounding)
     return conditioned(own, seen.sum(Gram(basis, index)) / total, root, l2 / total, rounding)
 

@@ -11,7 +11,7 @@ from jaxlogreg._engine.objective.rows import Rows, joined
 
 PILOT = 1024
 MOST_CLASSES = 1024  # Beyond this many, classes share a count. A rare one may then be missed.
-MOST_COUNTED = 2**15
+MOST_COUNTED = 2**15  # Rows from which a compiled sample judges how rare each class is.
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly in [0, 1), with no period.
 
 
@@ -108,9 +108,8 @@ def importance(rows: Rows, distances: Array) -> Array:
     xp, (n, d) = namespace(rows, distances), rows.X.shape
     # Beyond the cap a row is all but certain to be drawn, and would only crowd out others. In a
     # compiled sample those are just the rest of its stratum.
-    wanted = (
-        xp.fmax(xp.fmin(distances, (1e3 if xp is np else 1e6) * (d + 1)), (d + 1) / 2) * rows.weight
-    )
+    cap = 1e3 if xp is np else 1e6
+    wanted = xp.fmax(xp.fmin(distances, cap * (d + 1)), (d + 1) / 2) * rows.weight
     labels = rows.y if rows.y.ndim == 1 else rows.y.argmax(axis=1)
     classes = (labels.clip(0, 2**30) + 0.5).astype(np.int32) & (MOST_CLASSES - 1)
     if xp is np:

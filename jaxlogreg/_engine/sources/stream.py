@@ -14,7 +14,7 @@ from jaxlogreg._engine.objective.rows import Rows, joined
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.fingerprint import fingerprint
 from jaxlogreg._engine.sources.host import Host
-from jaxlogreg._engine.sources.sample import Sample, importance, rate_for
+from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, rate_for
 from jaxlogreg._engine.sources.source import Source, Traits
 from jaxlogreg._engine.sources.threads import cores, shares
 
@@ -66,7 +66,9 @@ class Streamed(Source):
         for rows in self._pass():
             block = Sample(rows, importance(rows, Host(rows).per_row(Distances(yardstick))))
             if block.importance.any():
-                rate = rate_for(block.importance, size * len(rows.weight) / self._n_rows)
+                share = size * len(rows.weight) / self._n_rows
+                # The first may be the only one with any weight.
+                rate = rate_for(block.importance, share if parts else max(share, PILOT))
                 parts.append(block.thinned(rate, size, first=len(parts) * len(rows.weight)))
         return joined(parts)
 

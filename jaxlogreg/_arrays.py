@@ -151,14 +151,8 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def cond(condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
-    if isinstance(condition, Tracer):
-        return jax.lax.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()
-
-
 def when(condition: Array, work: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """As `cond`, for work that reads X. Under `vmap`, `cond` would copy X for every lane."""
+    """As `lax.cond`, which under `vmap` would copy X for every lane if the work reads it."""
     if not isinstance(condition, Tracer):
         return work() if condition else otherwise
     done = jax.lax.cond(_in_any_lane(condition), work, lambda: otherwise)

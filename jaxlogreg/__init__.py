@@ -22,7 +22,8 @@ else:
     def __getattr__(name: str) -> object:
         if name.startswith("_") and name != "__all__":
             raise AttributeError(name)
-        return getattr(_importlib.import_module("jaxlogreg._api"), name)
+        api = _importlib.import_module("jaxlogreg._api")  # That brings the subpackages too.
+        return globals()[name] if name in globals() else getattr(api, name)
 
     def __dir__() -> list[str]:
         return [*globals(), *_importlib.import_module("jaxlogreg._api").__all__]

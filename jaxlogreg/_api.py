@@ -1,43 +1,58 @@
-"""The public names."""
+"""The names that `import jaxlogreg` gives."""
 
 import jaxlogreg.core as core
 import jaxlogreg.plot as plot
 import jaxlogreg.testing as testing
-from jaxlogreg._checking.check import check_gradient
-from jaxlogreg._checking.report import Report
-from jaxlogreg._checking.vjp import check_vjp
-from jaxlogreg._engine.solver.choices import GradientAscent, Optax
-from jaxlogreg._fitting.fit import fit
-from jaxlogreg._inference.compare import compare
-from jaxlogreg._inference.evaluate import evaluate
-from jaxlogreg._inference.summarize import summarize
-from jaxlogreg._inference.summary import Summary
-from jaxlogreg._input.batches import Stream
-from jaxlogreg._model.model import Model, load
-from jaxlogreg._model.path import Path
-from jaxlogreg._paths.path import fit_path
-from jaxlogreg._status import (
+from jaxlogreg.checking import Report, check_gradient, check_vjp
+from jaxlogreg.errors import (
     AliasWarning,
     ConvergenceError,
     ConvergenceWarning,
+    DataError,
     SeparationError,
     Status,
     UnseenLevelWarning,
 )
+from jaxlogreg.fitting import GradientAscent, Optax, Stream, fit
+from jaxlogreg.inference import (
+    Collinearity,
+    Comparison,
+    Curve,
+    Diagnostics,
+    Effects,
+    Evaluation,
+    Predictions,
+    Summary,
+    Tests,
+    compare,
+    evaluate,
+    summarize,
+)
+from jaxlogreg.model import Model, load
+from jaxlogreg.paths import Path, fit_path
 
 __all__ = [
     "AliasWarning",
+    "Collinearity",
+    "Comparison",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Curve",
+    "DataError",
+    "Diagnostics",
+    "Effects",
+    "Evaluation",
     "GradientAscent",
     "Model",
     "Optax",
     "Path",
+    "Predictions",
     "Report",
     "SeparationError",
     "Status",
     "Stream",
     "Summary",
+    "Tests",
     "UnseenLevelWarning",
     "check_gradient",
     "check_vjp",

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid
 
-from jaxlogreg._arrays import Array, has_tracer, matmul
-from jaxlogreg._precision import keeps_float64, to_jax
+from jaxlogreg._common.arrays import Array, has_tracer, matmul
+from jaxlogreg._common.precision import keeps_float64, to_jax
 
 __all__ = ["gradient", "hessian", "nll", "probability"]
 
@@ -123,7 +123,7 @@ def _logits(coef: Array, X: Array, offset: Array | None) -> Array:
     return logits if offset is None else logits + _per_row("offset", offset, logits)
 
 
-def _outcomes(y: Array, sample_weight: Array | None, logits: Array) -> tuple[Array, Array]:
+def _outcomes(y: Array, sample_weight: Array | None, logits: Array) -> tuple[Array, Array | int]:
     if not has_tracer(y) and np.any((np.asarray(y) < 0) | (np.asarray(y) > 1)):
         raise ValueError("y has values outside [0, 1]. Code the two classes as 0 and 1.")
     w = 1 if sample_weight is None else _per_row("sample_weight", sample_weight, logits)

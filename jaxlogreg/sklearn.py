@@ -2,22 +2,26 @@
 
 import warnings
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse, special
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_array
+from sklearn.utils import Tags, check_array
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxlogreg._fitting.fit import fit_quietly, warn_of
-from jaxlogreg._fitting.options import Options
-from jaxlogreg._model.standardized import is_marked
-from jaxlogreg._status import SeparationError, require_flag
+from jaxlogreg._common.wording import require_flag
+from jaxlogreg._data.inputs import PerRow, TableLike
+from jaxlogreg._data.labels.target import ClassWeight
+from jaxlogreg._data.standardized import is_marked
+from jaxlogreg.errors import SeparationError
+from jaxlogreg.fitting._fit import fit_quietly, warn_of
+from jaxlogreg.fitting._options import Options
 
 __all__ = ["LogisticRegression"]
 
@@ -46,8 +50,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     """
 
     classes_: np.ndarray
-    coef_: Any
-    intercept_: Any
+    coef_: np.ndarray | sparse.csr_array
+    intercept_: np.ndarray
 
     def __init__(
         self,
@@ -60,8 +64,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         tol: float = 1e-4,
         fit_intercept: bool = True,
         intercept_scaling: float = 1,
-        class_weight: Any = None,
-        random_state: Any = None,
+        class_weight: ClassWeight | None = None,
+        random_state: object = None,
         solver: str = "lbfgs",
         max_iter: int = 100,
         verbose: int = 0,
@@ -74,7 +78,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         self.solver, self.dual, self.tol, self.max_iter = solver, dual, tol, max_iter
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         l1, l2 = self._penalties()
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("warm_start", self.warm_start)
@@ -112,7 +116,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             class_weight="balanced" if is_balanced else None,
         )
         try:
-            model, _ = fit_quietly(X, codes, sample_weight, None, options)
+            model, _ = fit_quietly(X, PerRow(codes, sample_weight), options)
         except SeparationError as error:
             error.advise("For finite estimates, keep a penalty, such as the default C=1.0.")
             raise
@@ -128,7 +132,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         self.solver_ = self.solver
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: TableLike) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
@@ -136,19 +140,19 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             logits[:, is_absent] = logits[:, ~is_absent].min(axis=1, keepdims=True) - UNDERFLOW
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         logits = self.decision_function(X)
         return self.classes_[
             (logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(axis=1)
         ]
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: TableLike) -> np.ndarray:
         logits = self.decision_function(X)
         return special.log_softmax(
             np.c_[0 * logits, logits] if logits.ndim == 1 else logits, axis=1
         )
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: TableLike) -> np.ndarray:
         return np.exp(self.predict_log_proba(X))
 
     def sparsify(self) -> Self:
@@ -160,11 +164,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     def densify(self) -> Self:
         """Store `coef_` as a NumPy array."""
         check_is_fitted(self)
-        if sparse.issparse(self.coef_):
+        if not isinstance(self.coef_, np.ndarray):
             self.coef_ = self.coef_.toarray()
         return self
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
@@ -204,11 +208,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         shape = (1 if n_classes == 2 else n_classes), n_columns
         if not self.warm_start or getattr(getattr(self, "coef_", None), "shape", None) != shape:
             return None
-        coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
+        coef = self.coef_ if isinstance(self.coef_, np.ndarray) else self.coef_.toarray()
         return (self.intercept_[0], coef[0]) if n_classes == 2 else (self.intercept_, coef.T)
 
 
-def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+def _weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
     """Return one weight a row, from None, one number or a vector."""
     if sample_weight is None or isinstance(sample_weight, Real):
         sample_weight = np.full(n_rows, 1.0 if sample_weight is None else sample_weight)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._checking.check import check_gradient
+from jaxlogreg.checking._gradient import check_gradient
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

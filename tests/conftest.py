@@ -24,4 +24,4 @@ def x64():
 @pytest.fixture(autouse=True)
 def sparse_stays_sparse(monkeypatch):
     """Tests pass full tables as CSR to reach the sparse source."""
-    monkeypatch.setattr("jaxlogreg._fitting.intake.MOSTLY_FULL", 2)
+    monkeypatch.setattr("jaxlogreg._data.reading.MOSTLY_FULL", 2)

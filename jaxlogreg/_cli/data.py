@@ -7,22 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from jaxlogreg._cli import numerals
-from jaxlogreg._cli.files import File
-from jaxlogreg._errors import DataError, Fault
-from jaxlogreg._input import tables
-from jaxlogreg._input.cells import unpadded
-from jaxlogreg._input.formulas import needed_by, outcome_columns
-from jaxlogreg._input.formulas.syntax import parse
-from jaxlogreg._input.frames import collecting
-from jaxlogreg._input.kinds import require_one_spelling
-from jaxlogreg._input.penalties import Penalties
+from jaxlogreg._cli.reading import numerals
+from jaxlogreg._cli.reading.files import File
+from jaxlogreg._data import tables
+from jaxlogreg._data.formulas import needed_by, outcome_columns
+from jaxlogreg._data.formulas.syntax import parse
+from jaxlogreg._data.frames.cells import unpadded
+from jaxlogreg._data.frames.frame import collecting
+from jaxlogreg._data.frames.kinds import require_one_spelling
+from jaxlogreg._data.inputs import PerRow
+from jaxlogreg._data.penalties import Penalties
+from jaxlogreg._data.tables import Reading
+from jaxlogreg.errors import DataError, Fault
 
 ONE_COLUMN = ("target", "weights", "offset", "cluster", "groups")
 SEVERAL_COLUMNS = ("columns", "exclude", "categorical")
 
 
-class Data(NamedTuple):
+class FitArguments(NamedTuple):
     """`arguments` are X, y and any weights and offset, as `fit` takes them."""
 
     arguments: dict[str, Any]
@@ -57,7 +59,7 @@ def missing(options: argparse.Namespace) -> str:
     return "drop" if options.drop_missing else "error"
 
 
-def read(options: argparse.Namespace, file: File) -> Data:
+def read(options: argparse.Namespace, file: File) -> FitArguments:
     named, labels = roles(options), [options.cluster, options.groups]
     special = [name for name in (*named.values(), *labels) if name is not None]
     features = _features(options, file, special)
@@ -86,15 +88,9 @@ def read(options: argparse.Namespace, file: File) -> Data:
     if faults:
         with collecting(faults):  # Add what `fit` would find in the columns that could be read.
             y = data.get("y", np.zeros(len(frame)))
-            vectors = y, data.get("sample_weight"), data.get("offset")
             penalties = Penalties(l2=float(is_penalised(options)))
-            tables.arrays(
-                data["X"],
-                *vectors,
-                missing=missing(options),
-                penalties=penalties,
-                may_be_sparse=True,
-            )
+            how = Reading(penalties=penalties, missing=missing(options))
+            tables.read(data["X"], PerRow(y, data.get("sample_weight"), data.get("offset")), how)
         raise DataError(*faults)
     cluster, groups = (None if name is None else frame[name] for name in labels)
     for label in (cluster, groups):
@@ -105,7 +101,7 @@ def read(options: argparse.Namespace, file: File) -> Data:
                 data["y"] = outcome
             else:
                 data["X"] = data["X"].with_columns(outcome)
-    return Data({"y": options.formula} | data, cluster, groups)
+    return FitArguments({"y": options.formula} | data, cluster, groups)
 
 
 def _features(options: argparse.Namespace, file: File, special: list[str]) -> list[str]:

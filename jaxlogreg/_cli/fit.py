@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlogreg._cli import data
-from jaxlogreg._cli.files import require_other_file
+from jaxlogreg._cli.reading.files import require_other_file
 from jaxlogreg._cli.results import Results
-from jaxlogreg._fitting.fit import fit
-from jaxlogreg._inference.summarize import summarize
-from jaxlogreg._model.model import Model
-from jaxlogreg._paths.path import fit_path
+from jaxlogreg.fitting._fit import fit
+from jaxlogreg.inference._summarize import summarize
+from jaxlogreg.model._model import Model
+from jaxlogreg.paths._fit_path import fit_path
 
 
 def run(options: argparse.Namespace) -> int:
@@ -44,12 +44,12 @@ def _require_consistent(options: argparse.Namespace) -> None:
     require_other_file(options.out, options.file)
 
 
-def _shared(options: argparse.Namespace, given: data.Data) -> dict[str, Any]:
+def _shared(options: argparse.Namespace, given: data.FitArguments) -> dict[str, Any]:
     chosen = {"fit_intercept": not options.no_intercept, "missing": data.missing(options)}
     return given.arguments | chosen
 
 
-def _fitted(options: argparse.Namespace, given: data.Data) -> Results:
+def _fitted(options: argparse.Namespace, given: data.FitArguments) -> Results:
     model = fit(
         **_shared(options, given),
         l1=options.l1 or 0.0,
@@ -71,7 +71,7 @@ def _fitted(options: argparse.Namespace, given: data.Data) -> Results:
     return results._replace(summary=summary)
 
 
-def _cross_validated(options: argparse.Namespace, given: data.Data) -> Results:
+def _cross_validated(options: argparse.Namespace, given: data.FitArguments) -> Results:
     is_open = options.l1 is None and options.l2 is None
     path = fit_path(
         **_shared(options, given),
@@ -86,7 +86,7 @@ def _cross_validated(options: argparse.Namespace, given: data.Data) -> Results:
     return _results(path.models[index], options, given)._replace(path=path, chosen=index)
 
 
-def _results(model: Model, options: argparse.Namespace, given: data.Data) -> Results:
+def _results(model: Model, options: argparse.Namespace, given: data.FitArguments) -> Results:
     """Return the model, knowing its columns by the file's names."""
     columns = model.schema.columns._replace(weight=options.weights, offset=options.offset)
     columns = columns._replace(outcome=options.target or columns.outcome)

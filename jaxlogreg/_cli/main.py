@@ -137,7 +137,7 @@ def launch() -> int:
 
 
 def _wording(error: Exception) -> str:
-    from jaxlogreg._status import SeparationError
+    from jaxlogreg.errors import SeparationError
 
     if isinstance(error, SeparationError):
         return error.text(shell=True)
@@ -154,7 +154,7 @@ def _show_warning(message: str) -> None:
 
 
 def _complain(message: str) -> None:
-    from jaxlogreg._status import printable
+    from jaxlogreg._common.wording import printable
 
     for line in filter(None, message.split("\n")):
         print("jaxlogreg:", printable(line), file=sys.stderr)

@@ -5,8 +5,8 @@ from typing import TextIO
 
 import polars as pl
 
-from jaxlogreg._cli import numerals
-from jaxlogreg._status import printable
+from jaxlogreg._cli.reading import numerals
+from jaxlogreg._common.wording import printable
 
 FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 BATCH_ROWS = 50_000  # A few megabytes of text.

@@ -7,14 +7,15 @@ import sys
 import numpy as np
 import polars as pl
 
-from jaxlogreg._cli import numerals, output
-from jaxlogreg._cli.files import File, require_other_file
-from jaxlogreg._errors import DataError
-from jaxlogreg._files import writing
-from jaxlogreg._input.cells import as_float
-from jaxlogreg._input.frames import Frame, collecting
-from jaxlogreg._input.terms import Term
-from jaxlogreg._model.model import Model, load
+from jaxlogreg._cli import output
+from jaxlogreg._cli.reading import numerals
+from jaxlogreg._cli.reading.files import File, require_other_file
+from jaxlogreg._common.files import writing
+from jaxlogreg._data.frames.cells import as_float
+from jaxlogreg._data.frames.frame import Frame, collecting
+from jaxlogreg._data.frames.terms import Term
+from jaxlogreg.errors import DataError
+from jaxlogreg.model._model import Model, load
 
 
 def run(options: argparse.Namespace) -> int:
@@ -71,4 +72,4 @@ def _probabilities(
         missing="drop" if options.drop_missing else "error",
         unseen=options.unseen,
     )
-    return kept, proba
+    return kept, np.asarray(proba)

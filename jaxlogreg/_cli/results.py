@@ -1,13 +1,13 @@
 """What `jaxlogreg fit` prints, as text or as JSON."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._inference.summary import Summary
-from jaxlogreg._model.model import Model
-from jaxlogreg._model.path import Path
+from jaxlogreg.inference._summary import Summary
+from jaxlogreg.model._model import Model, as_text
+from jaxlogreg.paths._path import Path
 
 WHY_NO_TESTS = "The penalty shrinks these estimates, so standard errors and p-values would mislead."
 MEASURES = ("events", "log_likelihood", "deviance", "null_deviance", "aic", "bic", "pseudo_r2")
@@ -30,18 +30,19 @@ class Results(NamedTuple):
     def as_text(self) -> str:
         if self.summary is not None:
             return str(self.summary)
-        lines = [self.model.table(), WHY_NO_TESTS]
+        lines = [as_text(self.model), WHY_NO_TESTS]
         if self.path is not None:
             chosen = (
                 f"Chosen: l1 {self.path.l1[self.chosen]:.6g}, l2 {self.path.l2[self.chosen]:.6g}"
             )
-            chosen += ". To refit with them, add --standardize." * self.path.standardize
+            if self.path.standardize:
+                chosen += ". To refit with them, add --standardize."
             lines = [repr(self.path), chosen, "", *lines]
         return "\n".join(lines)
 
     def as_json(self) -> str:
         model = self.model
-        result: dict[str, Any] = {
+        result: dict[str, object] = {
             "intercept": model.intercept.tolist(),
             "coef": dict(zip(model.feature_names, model.coef.tolist(), strict=True)),
             "classes": model.classes.tolist(),
@@ -64,8 +65,8 @@ class Results(NamedTuple):
         return json.dumps(result, indent=1)
 
 
-def _inference(summary: Summary) -> dict[str, Any]:
-    result: dict[str, Any] = {"n": int(summary.n) if summary.n % 1 == 0 else float(summary.n)}
+def _inference(summary: Summary) -> dict[str, object]:
+    result: dict[str, object] = {"n": int(summary.n) if summary.n % 1 == 0 else float(summary.n)}
     for key in ("se", "p_value", "interval"):
         pairs = zip(summary.names, getattr(summary, key).tolist(), strict=True)
         result[key] = {name: value for name, value in pairs if np.isfinite(value).all()}

@@ -2,40 +2,55 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from jaxlogreg._arrays import Array, cast, compiled, has_tracer, namespace, select
+from jaxlogreg._common.arrays import (
+    Array,
+    PyTree,
+    Scalar,
+    cast,
+    compiled,
+    has_tracer,
+    namespace,
+    select,
+)
+from jaxlogreg._common.lanes import over_lanes, vmapped
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.curvature import ladder, rungs
-from jaxlogreg._engine.curvature.ladder import Rung
+from jaxlogreg._engine.curvature.ladder import InexactMemory, Rung
 from jaxlogreg._engine.objective.derivatives import (
     EachHessian,
-    Evaluation,
     Gradient,
     HessianDiagonal,
     Movement,
     Product,
+    SecondOrder,
 )
-from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.objective.objective import Objective, Summable
 from jaxlogreg._engine.policy import Offer, Plan, Precision
 from jaxlogreg._engine.problem import Task
 from jaxlogreg._engine.solver import display
 from jaxlogreg._engine.solver.exact import Exact
-from jaxlogreg._engine.solver.inexact import Expansion, Hessians, Inexact, Memory
-from jaxlogreg._engine.solver.loop import HISTORY, Evaluate, Progress, iterate
+from jaxlogreg._engine.solver.inexact import Expansion, Hessians, Inexact
+from jaxlogreg._engine.solver.loop import (
+    HISTORY,
+    RUNNING,
+    Evaluate,
+    Progress,
+    is_retryable,
+    iterate,
+)
 from jaxlogreg._engine.solver.newton import Newton, Steps
-from jaxlogreg._engine.solver.state import RUNNING, is_retryable
-from jaxlogreg._lanes import over_lanes, vmapped
-from jaxlogreg._status import Status
+from jaxlogreg._engine.sources.source import Drawable, Source
+from jaxlogreg.errors import Status
 
 SLICE = 25  # A compiled loop ignores Ctrl-C, so on a device it comes back after this many steps.
 
 
-def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+def descend(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
     """Return the progress once some run has ended the fit, or step `limit` is reached."""
     if has_tracer(progress.point, progress.status, limit):
         (precision,) = plan.precisions
@@ -62,18 +77,18 @@ def descend(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progres
 
 
 def _run_lanes(
-    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Array
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Scalar | int
 ) -> Progress:
     """As `_run`. Lanes with an X each share nothing, so on the CPU none waits for the slowest."""
 
     @jax.jit  # So that it is traced only once.
-    def together(task: Task, progress: Progress, limit: Array) -> Progress:
+    def together(task: Task, progress: Progress, limit: Scalar | int) -> Progress:
         return _run(plan, precision, task, progress, limit)
 
     run = custom_vmap(together)
 
     @run.def_vmap
-    def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+    def _(lanes: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
         if batched[0].source.rows.X:
             return over_lanes(run, together, batched, arguments)
         return vmapped(together, batched, arguments)
@@ -82,7 +97,7 @@ def _run_lanes(
 
 
 def _in_slices(
-    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: int
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Scalar | int
 ) -> Progress:
     while True:
         steps = min(int(limit - progress.n_iter), SLICE)
@@ -97,7 +112,7 @@ def _in_slices(
 
 
 def _run(
-    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Array
+    plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Scalar | int
 ) -> Progress:
     given, last, progress = progress, progress.memory, progress._replace(memory=None, offer=None)
     if precision == "exact":
@@ -107,7 +122,7 @@ def _run(
             point, value, step = cast((progress.point, progress.value, progress.step), np.float32)
             progress = progress._replace(point=point, value=value, step=step)
         steps, evaluate = _inexact(plan, precision, task, progress.point, last)
-    solver = Newton(steps, steps.l1_weights)
+    solver = Newton(steps)
     state, history = iterate(solver, evaluate, progress.begin(solver.init), progress.history, limit)
     end = progress.after(state, history)
     if precision == "search":
@@ -131,15 +146,15 @@ def _run(
 _compiled_run = compiled("plan", "precision")(_run)
 
 
-def _exact(plan: Plan, task: Task) -> tuple[Any, Evaluate]:
+def _exact(plan: Plan, task: Task) -> tuple[Steps, Evaluate]:
     objective, penalty_hessian = task.objective, task.objective.penalty_hessian()
     steps = Exact(task.tol, task.floor, by_own_curvature=plan.by_own_curvature)
-    if objective.l1 is not None:
+    if objective.kinks is not None:
         steps = steps._replace(
-            l1_weights=objective.l1_weights, unpenalised=objective.spread(objective.unpenalised)
+            kinks=objective.point_kinks, unpenalised=objective.spread(objective.unpenalised)
         )
 
-    def evaluate(point: Array) -> Evaluation:
+    def evaluate(point: Array) -> SecondOrder:
         at = objective.with_hessian(task.source, point, penalty_hessian)
         weights = at.hessian.diagonal() if plan.by_own_curvature else 1  # So none drowns another.
         return at._replace(hessian=rungs.gauged(objective, at.hessian, objective.is_level, weights))
@@ -148,13 +163,13 @@ def _exact(plan: Plan, task: Task) -> tuple[Any, Evaluate]:
 
 
 def _inexact(
-    plan: Plan, precision: Precision, task: Task, point: Array, last: Memory | None
+    plan: Plan, precision: Precision, task: Task, point: Array, last: InexactMemory | None
 ) -> tuple[Steps, Evaluate]:
     objective, source, floor, tol = task.objective, task.source, task.floor, task.tol
     rounded = task
     if precision != "full":
         basis = objective.basis
-        source32, fine = (rows and rows.in_float32(basis) for rows in (task.source, task.fine))
+        source32, fine = task.source.in_float32(basis), task.fine and task.fine.in_float32(basis)
         rounded = task._replace(objective=_in_float32(objective), source=source32, fine=fine)
     if precision == "search":
         objective, source = rounded.objective, rounded.source
@@ -164,7 +179,7 @@ def _inexact(
     def evaluate(point: Array) -> Expansion:
         query = Gradient(objective.basis, objective.likelihood, point)
         total, curved = source.expand(query) if may_expand else (source.sum(query), None)
-        value, gradient, *_ = objective.complete(point, total)
+        value, gradient = objective.complete(point, total)
         return Expansion(value.astype(point.dtype), gradient, curved)
 
     hessians = hessians_of(
@@ -176,7 +191,7 @@ def _inexact(
         hessians=hessians,
         tol=tol,
         floor=floor,
-        l1_weights=None if objective.l1 is None else objective.l1_weights,
+        kinks=objective.point_kinks,
         free=objective.free,
         may_be_flat=objective.unpenalised[..., 1:].any(),
         is_search=precision == "search",
@@ -188,28 +203,30 @@ def _inexact(
 
 def _in_float32(objective: Objective) -> Objective:
     """The likelihood is left as it is: the caller's own may close over float64 numbers."""
-    basis, l2, l1 = cast((objective.basis, objective.l2, objective.l1), np.float32)
-    return objective._replace(basis=basis, l2=l2, l1=l1)
+    basis, l2, kinks = cast((objective.basis, objective.l2, objective.kinks), np.float32)
+    return objective._replace(basis=basis, l2=l2, kinks=kinks)
 
 
 def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
     """Return the ways to ask a task's rows about its Hessian."""
-    objective, sample = task.objective, task.rows("fine")
+    objective, sample = task.objective, task.fine_rows
     is_traceable = task.source.traits.traceable
 
-    def curved(point: Array, rows: Any = task.source, keeps: bool = plan.keeps_hessians) -> Any:
+    def curved(
+        point: Array, rows: Source = task.source, keeps: bool = plan.keeps_hessians
+    ) -> Drawable:
         query = EachHessian(objective.basis, objective.likelihood, point)
         return rows.curved(query) if keeps else rows
 
-    def times(rows: Any, point: Array, vector: Array) -> Array:
+    def times(rows: Summable, point: Array, vector: Array) -> Array:
         product = objective.ask(rows, Product, point, vector).astype(dtype, copy=False)
         product += objective.penalty_gradient(vector)
         return product
 
-    def movement(rows: Any, point: Array, step: Array) -> Array:
+    def movement(rows: Summable, point: Array, step: Array) -> Array:
         return objective.ask(rows, Movement, point, step)
 
-    def is_flat(rows: Any, point: Array) -> Array:
+    def is_flat(rows: Summable, point: Array) -> Array:
         diagonal = objective.ask(rows, HessianDiagonal, point)[1].reshape(
             len(objective.basis.scale), -1
         )
@@ -217,7 +234,7 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
         return (is_faint & objective.unpenalised)[1:].any()
 
     def buy(
-        offer: Offer, all_rows: Callable[[], Any], point: Array, face: Array, size: Array
+        offer: Offer, all_rows: Callable[[], Drawable], point: Array, face: Array, size: Array
     ) -> Rung:
         if task.fine is None:
             rows = all_rows()

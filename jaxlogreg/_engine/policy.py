@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace
+from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace
 from jaxlogreg._engine import costs
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
@@ -101,6 +101,7 @@ class Request(NamedTuple):
     """What the options say about the plan.
 
     Attributes:
+        solver: "auto", "newton" or "lbfgs"; or "optimizer" for the caller's own.
         one_l2: Whether every column has the same l2, which may be 0.
         n_unpenalised: Columns with no penalty; None if a penalty is traced, and taken to be few.
         has_limit: Whether the caller may stop at any step, so that each must be judged in float64.
@@ -108,8 +109,8 @@ class Request(NamedTuple):
         transformed: Whether the call is under jit, vmap or grad, so that the plan is one program.
     """
 
-    solver: Literal["auto", "newton", "lbfgs", "optimizer"] = "auto"
-    has_l1: bool = False
+    solver: str = "auto"
+    has_kinks: bool = False
     one_l2: bool = False
     n_unpenalised: int | None = 0
     firth: bool = False
@@ -184,10 +185,13 @@ class Plan(NamedTuple):
         if offer is not None:
             rows = f" from {offer.rows:,} rows" if offer.missed else ""
             words = [f"Newton steps by conjugate gradients, around {RUNG_WORDS[offer.rung]}{rows}"]
-        words += ["with samples"] * (self.samples is not None)
-        words += ["on working sets of columns"] * self.working_sets
-        words += ["in the span of the rows"] * (self.coordinates in ("span", "rank"))
-        words += ["beside other penalties"] * self.in_lanes
+        features = {
+            "with samples": self.samples is not None,
+            "on working sets of columns": self.working_sets,
+            "in the span of the rows": self.coordinates in ("span", "rank"),
+            "beside other penalties": self.in_lanes,
+        }
+        words += [feature for feature, applies in features.items() if applies]
         return ", ".join(words) + ("" if passes is None else f"; {passes:,} passes")
 
 
@@ -206,7 +210,7 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
         if unpenalised and n * K <= MOST_PARAMETERS and not request.transformed:
             # A few steps give the search for a separating direction its first guess.
             return Plan(inner, traits, request, "rank", ("exact",), True, steps=12)
-    most = MOST_UNPENALISED if request.has_l1 else min(d // 4, MOST_UNPENALISED)
+    most = MOST_UNPENALISED if request.has_kinks else min(d // 4, MOST_UNPENALISED)
     is_only_watched = request.solver == "optimizer" and shape.size > MOST_UNPENALISED
     needs_hessian = request.firth or (unpenalised > most and not is_only_watched)
     if needs_hessian and shape.size > MOST_PARAMETERS:
@@ -218,7 +222,7 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
     plan = Plan(shape, traits, request, "scaled", (), needs_hessian)
     plan = plan._replace(samples=_samples(plan))
     in_memory = traits.resident and not traits.traceable
-    if request.has_l1 and in_memory and d > FEW_COLUMNS and not needs_hessian:
+    if request.has_kinks and in_memory and d > FEW_COLUMNS and not needs_hessian:
         return plan._replace(
             precisions=("full",), working_sets=True, samples=None, steps=10 * MOST_STEPS
         )
@@ -266,7 +270,7 @@ def fallbacks(plan: Plan) -> Iterator[Plan]:
     exact = plan._replace(precisions=("exact",), working_sets=False, offer=None, steps=MOST_STEPS)
     if plan.coordinates in ("scaled", "kept") and plan.precisions[-1] != "exact":
         yield exact._replace(coordinates="scaled" if plan.traits.sparse else "conditioned")
-    if plan.shape.n_logits > 1 and not (plan.request.has_l1 or plan.traits.traceable):
+    if plan.shape.n_logits > 1 and not (plan.request.has_kinks or plan.traits.traceable):
         yield exact._replace(coordinates="kept", by_own_curvature=True)
     for _ in range(3):
         yield exact._replace(coordinates="reconditioned", steps=2 * MOST_STEPS)
@@ -308,7 +312,7 @@ def in_lanes(plan: Plan, n_lanes: int, is_rough: bool) -> Plan:
 def _has_span(shape: Shape, traits: Traits, request: Request) -> bool:
     in_one_array = traits.resident and not (traits.sparse or traits.divided)
     in_one_array &= request.transformed or not traits.traceable  # The span copies X.
-    is_ridge = request.one_l2 and not (request.has_l1 or request.firth)
+    is_ridge = request.one_l2 and not (request.has_kinks or request.firth)
     is_wide = shape.n_rows < shape.n_columns and (request.transformed or not _is_tiny(shape))
     return is_ridge and is_wide and in_one_array and request.solver != "optimizer"
 
@@ -353,23 +357,26 @@ def _with_loop(plan: Plan, is_part: bool = False) -> Plan:
     else:
         is_quickest = traits.resident and _is_tiny(shape)
     must_be_exact = (
-        request.solver == "newton" or request.firth or (plan.needs_hessian and request.has_l1)
+        request.solver == "newton" or request.firth or (plan.needs_hessian and request.has_kinks)
     )
     if may_be_exact and (must_be_exact or (is_quickest and request.solver != "lbfgs")):
         return plan._replace(precisions=("exact",))
 
     precisions: list[Precision] = []
     if _repays_float32(plan):
-        precisions += ["search"] * (not request.has_limit)
+        if not request.has_limit:
+            precisions.append("search")
         # Only exact products, or a whole Hessian, can show that an unpenalised column is finite.
         can_prove = plan.needs_hessian or not request.n_unpenalised
-        precisions += ["mixed"] * (can_prove and not (traits.traceable and _affords_whole(plan)))
-    # Newton's method can follow at once where the coordinates are already its own.
-    ends_exactly = may_be_exact and not request.transformed
-    ends_exactly &= is_part or plan.needs_hessian or plan.coordinates == "conditioned"
+        if can_prove and not (traits.traceable and _affords_whole(plan)):
+            precisions.append("mixed")
     is_soon_exact = may_be_exact and shape.exact_step() <= COMPILED_WORTH * shape.product()
-    precisions += ["full"] * ("mixed" not in precisions or not is_soon_exact)
-    precisions += ["exact"] * ends_exactly
+    if "mixed" not in precisions or not is_soon_exact:
+        precisions.append("full")
+    # Newton's method can follow at once where the coordinates are already its own.
+    has_coordinates = is_part or plan.needs_hessian or plan.coordinates == "conditioned"
+    if may_be_exact and has_coordinates and not request.transformed:
+        precisions.append("exact")
     return plan._replace(
         precisions=tuple(precisions), offer=_compiled_offer(plan) if traits.traceable else None
     )
@@ -420,7 +427,7 @@ class Ledger(NamedTuple):
             plan.offer or Offer("diagonal", 0, 0), *np.array([0, np.inf, 0.5, 1, 1, 0], dtype)
         )
 
-    def to_come(self, tol: Array) -> Array:
+    def to_come(self, tol: Scalar) -> Array:
         """Return what the steps still needed would cost at the present rate."""
         xp, tiny = namespace(self.gap, tol), np.finfo(self.gap.dtype).tiny
         steps = xp.log((tol + tiny) / (self.gap + tiny)) / xp.log(self.rate + tiny)
@@ -438,7 +445,7 @@ class Ledger(NamedTuple):
     def after_buying(self, offer: Offer) -> "Ledger":
         return self._replace(offer=offer, since=0 * self.spent, gap_then=self.gap)
 
-    def after_step(self, products: Array, contraction: Array, gap: Array) -> "Ledger":
+    def after_step(self, products: Scalar, contraction: Array, gap: Array) -> "Ledger":
         xp, count = namespace(products, contraction), (products + 1).astype(self.spent.dtype)
         cost = count * (1 + self.offer.burden)
         rate = xp.minimum(contraction ** (1 / xp.maximum(count - 1, 1)), 0.97).astype(count.dtype)
@@ -447,11 +454,11 @@ class Ledger(NamedTuple):
         )
 
 
-def may_buy(plan: Plan, ledger: Ledger, tol: Array) -> bool:
+def may_buy(plan: Plan, ledger: Ledger, tol: Scalar) -> bool:
     """Return whether any offer could be due, which spares pricing them at most steps."""
     if plan.needs_hessian or ledger.since == math.inf:
         return True
-    return min(ledger.since, ledger.to_come(tol) / GAIN) >= ledger.offer.cost / 2
+    return bool(min(ledger.since, ledger.to_come(tol) / GAIN) >= ledger.offer.cost / 2)
 
 
 def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
@@ -461,7 +468,7 @@ def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
     shape, available = plan.shape, _available_rows(plan)
     p, K = shape.n_columns + 1, shape.n_logits
     budget = (FIRST_BUDGET + float(ledger.spent)) * shape.product()
-    width = min(p, 1.3 * np.count_nonzero(face) / K) if plan.request.has_l1 else p
+    width = min(p, 1.3 * np.count_nonzero(face) / K) if plan.request.has_kinks else p
 
     def afforded(rung: RungName, least: int, seconds: float = budget) -> Offer:
         """Return the rung from as many rows as so long pays for, but no fewer than `least`."""
@@ -484,7 +491,7 @@ def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
     can_split = plan.keeps_hessians or (plan.samples is not None and plan.request.can_keep)
     if K > 1 and can_split and K * width**2 <= MOST_RUNG_ENTRIES:
         rungs["each"] = least
-    if K > 1 and max(p**2, K * width**2 * plan.request.has_l1) <= MOST_RUNG_ENTRIES // 2:
+    if K > 1 and max(p**2, K * width**2 * plan.request.has_kinks) <= MOST_RUNG_ENTRIES // 2:
         rungs["shared"] = least
     for rung, rows in rungs.items():
         offer = afforded(rung, rows)
@@ -493,12 +500,12 @@ def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
     return afforded("diagonal", max(250, 20 * K), budget / 4)
 
 
-def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Array) -> Array:
+def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Scalar) -> Flag:
     """Return whether to buy an offer now."""
     last = ledger.offer
     if plan.needs_hessian and offer.rung == "whole" != last.rung and ledger.gap < STALE**2:
         return np.True_
-    is_better = offer.rung != last.rung or offer.rows > 3 * last.rows or plan.request.has_l1
+    is_better = offer.rung != last.rung or offer.rows > 3 * last.rows or plan.request.has_kinks
     repays = (ledger.since >= offer.cost) & (ledger.to_come(tol) > GAIN * offer.cost)
     return (ledger.since == np.inf) | (repays & (is_better | (ledger.gap_then > STALE)))
 
@@ -508,7 +515,7 @@ def most_products(ledger: Ledger) -> Array:
     return FIRST_PRODUCTS + ledger.spent / 4
 
 
-def rigour(plan: Plan, n_iter: Array) -> Array:
+def rigour(plan: Plan, n_iter: Scalar) -> Array | float:
     """Return what multiplies a step's damping, and what it may leave of the residual.
 
     A compiled loop cannot buy a better rung, so one that drags on solves its steps better instead.
@@ -544,7 +551,9 @@ def _priced(plan: Plan, rung: RungName, rows: int, width: float) -> Offer:
         cost, burden = shape.diagonal(rows) + K * shape.gram(rows) + by_logit[0], by_logit[1]
     elif rung == "shared":
         inverses, burden = (
-            by_logit if plan.request.has_l1 else (costs.inverse(width), costs.application(width, K))
+            by_logit
+            if plan.request.has_kinks
+            else (costs.inverse(width), costs.application(width, K))
         )
         cost = shape.diagonal(rows) + shape.gram(rows) + inverses
     else:

@@ -1,12 +1,17 @@
 """What `fit` asks the engine to solve, and what it gets back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxlogreg._arrays import Array, namespace
-from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, namespace
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.solver.loop import Progress
-from jaxlogreg._engine.solver.state import RUNNING
+from jaxlogreg._engine.objective.span import Span
+from jaxlogreg._engine.objective.statistics import Totals
+from jaxlogreg._engine.optimizers.choices import GradientAscent, Optax
+from jaxlogreg._engine.penalties.penalty import Penalty
+from jaxlogreg._engine.solver.loop import RUNNING, Progress
+from jaxlogreg._engine.sources.source import Resident, Source
+from jaxlogreg.errors import Status
 
 
 class Problem(NamedTuple):
@@ -14,7 +19,7 @@ class Problem(NamedTuple):
 
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
-        l1: Likewise, or None if there is no L1 term.
+        kinks: Any L1 term or other such penalty, whose fields have that shape.
         unpenalised: The numbers of the columns that have neither; None if a penalty is traced.
         rounding: The relative error to expect in each column of X.
         init: The intercept and coefficients to start from, if the caller gave them.
@@ -25,29 +30,29 @@ class Problem(NamedTuple):
 
     likelihood: Likelihood
     l2: Array
-    l1: Array
-    unpenalised: Array
+    kinks: Penalty | None
+    unpenalised: Array | None
     rounding: Array
-    fit_intercept: Array
+    fit_intercept: Flag
     init: tuple[Array, Array] | None
-    optimizer: Any
-    tol: Array
-    max_iter: Array
-    fault: Array = RUNNING.value
-    is_present: Array = None
+    optimizer: GradientAscent | Optax | None
+    tol: Scalar
+    max_iter: Array | int | None
+    fault: Scalar | int = RUNNING.value
+    is_present: Array | None = None
 
     @property
     def penalised(self) -> Array:
-        return (self.l2 > 0) | (False if self.l1 is None else self.l1 > 0)
+        return (self.l2 > 0) | (False if self.kinks is None else self.kinks.strength > 0)
 
     def scaled(self, share: float) -> "Problem":
         """Return the problem whose penalties mean the same per row for a share of the rows."""
-        return self._replace(l2=share * self.l2, l1=None if self.l1 is None else share * self.l1)
+        return self._replace(l2=share * self.l2, kinks=self.kinks and self.kinks.times(share))
 
     def in_units(self, deviations: Array) -> "Problem":
         """Return the problem that penalises each coefficient times its column's deviation."""
         units = namespace(deviations).append(1, deviations)
-        return self._replace(l2=self.l2 * units**2, l1=None if self.l1 is None else self.l1 * units)
+        return self._replace(l2=self.l2 * units**2, kinks=self.kinks and self.kinks.rescaled(units))
 
 
 class Task(NamedTuple):
@@ -56,22 +61,27 @@ class Task(NamedTuple):
     Attributes:
         coarse: A sample of about 40 rows a parameter, enough to find a start; or None.
         fine: A sample whose Hessian costs about as much as one pass over all the rows; or None.
-        totals: The `Totals` of the rows.
         floor: See `Exact`.
     """
 
     objective: Objective
-    source: Any
-    coarse: Any
-    fine: Any
-    totals: Any
-    tol: Array
-    floor: Array
+    source: Source
+    coarse: Resident | None
+    fine: Resident | None
+    totals: Totals
+    tol: Scalar
+    floor: Scalar
 
-    def rows(self, name: str) -> Any:
-        """Return the source of "all" the rows, or of a sample. A small table is its own sample."""
-        sample = {"coarse": self.coarse, "fine": self.fine, "all": None}[name]
-        return self.source if sample is None else sample
+    @property
+    def coarse_rows(self) -> Resident:
+        """The coarse sample. A table that has none is at hand, and is its own."""
+        rows = self.coarse or self.source
+        assert isinstance(rows, Resident)
+        return rows
+
+    @property
+    def fine_rows(self) -> Source:
+        return self.source if self.fine is None else self.fine
 
 
 class Outcome(NamedTuple):
@@ -86,13 +96,13 @@ class Outcome(NamedTuple):
 
     task: Task
     progress: Progress
-    span: Any = None
-    inner: Any = None
-    infinite: Array = None
-    is_fallback: Any = None
-    monitored: Any = None
+    span: Span | None = None
+    inner: "Outcome | None" = None
+    infinite: Array | None = None
+    is_fallback: bool | None = None
+    monitored: PyTree = None
 
-    def with_status(self, status: Array) -> "Outcome":
+    def with_status(self, status: Scalar | int) -> "Outcome":
         return self._replace(
             progress=self.progress._replace(status=namespace(status).int32(status))
         )
@@ -108,8 +118,8 @@ class Solution(NamedTuple):
     intercept: Array
     coef: Array
     free: Array
-    status: Array
-    nll: Array
-    n_iter: Array
+    status: Status | Scalar
+    nll: Scalar
+    n_iter: int | Scalar
     history: Array
-    monitored: Any = None
+    monitored: PyTree = None

@@ -1,23 +1,22 @@
 """The one runner of plans, for ordinary and transformed calls. It gives a status."""
 
-from typing import Any
-
 import numpy as np
 
-from jaxlogreg._arrays import Array, compiled
-from jaxlogreg._engine import policy, survey, working_set
+from jaxlogreg._common.arrays import Array, Scalar, compiled
+from jaxlogreg._engine import policy, working_set
+from jaxlogreg._engine.coordinates import spanning, survey
 from jaxlogreg._engine.descent import descend
 from jaxlogreg._engine.policy import SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Task
 from jaxlogreg._engine.solver.loop import Progress
-from jaxlogreg._engine.span import Span
+from jaxlogreg._engine.sources.source import Resident, Source
 from jaxlogreg._engine.start import settled, start
-from jaxlogreg._status import Status
+from jaxlogreg.errors import Status
 
 NO_LIMIT = 2**30
 
 
-def run(plan: Plan, problem: Problem, source: Any, last: Outcome | None = None) -> Outcome:
+def run(plan: Plan, problem: Problem, source: Source, last: Outcome | None = None) -> Outcome:
     """Return where the plan ends. It goes on from `last`, an outcome on the same rows."""
     kept_span = plan.coordinates == "kept" and last is not None and last.span is not None
     if plan.coordinates in ("span", "rank") or kept_span:
@@ -28,7 +27,7 @@ def run(plan: Plan, problem: Problem, source: Any, last: Outcome | None = None) 
     return Outcome(task, minimise(plan, task, progress, _limit(problem)))
 
 
-def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
     if plan.working_sets:
         return working_set.minimise(plan, task, progress, limit)
     if plan.traits.sparse and not (plan.forms_hessian or plan.request.has_limit):
@@ -38,11 +37,13 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progre
 
 def _from_samples(plan: Plan, task: Task, progress: Progress) -> Array:
     """Return the optimum of the samples, if they have one and are much smaller than the table."""
+    assert task.coarse is not None
+    assert task.fine is not None
     point = progress.point
     if plan.request.solver == "newton" or plan.shape.n_rows < 4 * task.fine.shape[0]:
         return point
     if plan.traits.traceable:
-        if not plan.forms_hessian or task.objective.l1 is not None:
+        if not plan.forms_hessian or task.objective.kinks is not None:
             return point
         return _compiled_start(task.objective, task.fine, point)
     is_finer = task.fine.shape[0] >= 2 * task.coarse.shape[0]
@@ -57,7 +58,7 @@ _compiled_start = compiled()(settled)
 
 
 def _prepared(
-    plan: Plan, problem: Problem, source: Any, last: Outcome | None
+    plan: Plan, problem: Problem, source: Source, last: Outcome | None
 ) -> tuple[Task, Progress]:
     if last is None:
         task = survey.survey(plan, problem, source)
@@ -75,20 +76,21 @@ def _prepared(
     return task, last.progress._replace(point=point, step=0 * point, memory=None)
 
 
-def _run_in_span(plan: Plan, problem: Problem, source: Any, last: Outcome | None) -> Outcome:
-    if last is None:
-        span, rows = Span.of(problem, source, finds_rank=plan.coordinates == "rank")
-        inner = span.inner_problem(problem)
-        task = span.inner_task(inner, rows)
+def _run_in_span(plan: Plan, problem: Problem, source: Source, last: Outcome | None) -> Outcome:
+    assert isinstance(source, Resident)
+    if last is None or last.span is None or last.inner is None:
+        span, rows = spanning.found(problem, source, finds_rank=plan.coordinates == "rank")
+        inner = spanning.inner_problem(span, problem)
+        task = spanning.inner_task(inner, rows)
         progress = Progress.at(start(inner, task), problem.fault)
     else:
-        span, (point, _, step, *_) = last.span, last.inner.progress
-        progress = last.progress._replace(point=point, step=step)
-        inner = span.inner_problem(problem)
-        task, progress = _prepared(plan, inner, None, last.inner._replace(progress=progress))
+        span, within = last.span, last.inner.progress
+        progress = last.progress._replace(point=within.point, step=within.step)
+        inner = spanning.inner_problem(span, problem)
+        task, progress = _prepared(plan, inner, source, last.inner._replace(progress=progress))
     progress = descend(plan, task, progress, _limit(problem))
-    return span.lifted(Outcome(task, progress), problem, source)
+    return spanning.lifted(span, Outcome(task, progress), problem, source)
 
 
-def _limit(problem: Problem) -> Array:
+def _limit(problem: Problem) -> Array | int:
     return NO_LIMIT if problem.max_iter is None else problem.max_iter

@@ -1,20 +1,20 @@
 """Where a fit starts."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from jaxlogreg._arrays import Array, namespace, select
+from jaxlogreg._common.arrays import Array, absolute, namespace, select
+from jaxlogreg._common.linalg import cholesky, cholesky_solve
 from jaxlogreg._engine.curvature.rungs import gauged
 from jaxlogreg._engine.likelihoods.multinomial import mean_over
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.policy import SAMPLE_TOL
 from jaxlogreg._engine.problem import Problem, Task
-from jaxlogreg._linalg import cholesky, cholesky_solve
+from jaxlogreg._engine.sources.source import Source
 
 WILD = 3  # A start whose objective is this many times that of no start at all is dropped.
 MOST_UNDAMPED = 12
+_Carry = tuple[Array, Array, Array | int]
 
 
 def start(problem: Problem, task: Task) -> Array:
@@ -29,8 +29,8 @@ def start(problem: Problem, task: Task) -> Array:
     if problem.max_iter is not None:
         return given
     null = null_point(task, objective)
-    theirs, ours = (objective.with_gradient(task.rows("coarse"), p).value for p in (given, null))
-    return select(theirs <= ours + (WILD - 1) * abs(ours), given, null)
+    theirs, ours = (objective.with_gradient(task.coarse_rows, p).value for p in (given, null))
+    return select(theirs <= ours + (WILD - 1) * absolute(ours), given, null)
 
 
 def null_point(task: Task, objective: Objective) -> Array:
@@ -44,20 +44,21 @@ def null_point(task: Task, objective: Objective) -> Array:
     return objective.basis.from_intercept(intercept).ravel() * objective.free
 
 
-def settled(objective: Objective, source: Any, point: Array) -> Array:
+def settled(objective: Objective, source: Source, point: Array) -> Array:
     """Return where undamped Newton steps settle in a compiled program, or else the start.
 
     With no line search and no proof, they compile in a third of the time that the loop takes.
     """
 
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(carry: _Carry) -> _Carry:
         point, _, count = carry
         value, gradient, hessian, _ = objective.with_hessian(source, point)
         change = cholesky_solve(cholesky(gauged(objective, hessian, objective.is_level)), gradient)
-        return point - change, jnp.vdot(gradient, change) / (2 * abs(value)), count + 1
+        return point - change, jnp.vdot(gradient, change) / (2 * absolute(value)), count + 1
 
-    def goes_on(carry: tuple[Array, Array, Array]) -> Array:
+    def goes_on(carry: _Carry) -> Array:
         return (carry[1] > SAMPLE_TOL) & (carry[2] < MOST_UNDAMPED)
 
-    end, gain, _ = jax.lax.while_loop(goes_on, step, (point, jnp.asarray(jnp.inf, point.dtype), 0))
+    first: _Carry = point, jnp.asarray(jnp.inf, point.dtype), 0
+    end, gain, _ = jax.lax.while_loop(goes_on, step, first)
     return jnp.where(gain <= SAMPLE_TOL, end, point)

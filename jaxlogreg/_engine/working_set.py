@@ -2,32 +2,35 @@
 
 import numpy as np
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._common.arrays import Array, Scalar
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.descent import descend
 from jaxlogreg._engine.policy import RUNNER_UP, SAMPLE_TOL, Plan
 from jaxlogreg._engine.problem import Task
-from jaxlogreg._engine.solver.loop import Progress
-from jaxlogreg._engine.solver.state import RUNNING, is_retryable
-from jaxlogreg._status import Status
+from jaxlogreg._engine.solver.loop import RUNNING, Progress, is_retryable
+from jaxlogreg._engine.sources.source import Resident
+from jaxlogreg._engine.sources.sparse import Sparse
+from jaxlogreg.errors import Status
 
 
-def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
     """Return the progress once no column outside the working set breaks the optimality conditions.
 
     No column leaves the set, which makes sure of an end.
     """
     if progress.status != RUNNING and not is_retryable(progress.status):
         return progress
-    objective, (n, d) = task.objective, task.source.shape
-    chosen, tol, part = np.zeros(d + 1, bool), np.inf, None
+    assert isinstance(task.source, Resident)
+    objective, source, (n, d) = task.objective, task.source, task.source.shape
+    chosen, part = np.zeros(d + 1, bool), None
+    tol: Scalar = np.float64(np.inf)
 
     is_start = plan.precisions == ("search",)
 
     def solved(part: Task, begun: Progress) -> Progress:
         shape = Shape(n, part.source.shape[1], plan.shape.n_logits, part.source.n_stored)
-        own = policy.within(plan, shape, is_rough=is_start or part.tol > task.tol)
+        own = policy.within(plan, shape, is_rough=is_start or bool(part.tol > task.tol))
         return descend(own, part, begun._replace(status=np.int32(RUNNING)), limit)
 
     while True:
@@ -43,11 +46,11 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progre
             if chosen.all():
                 return solved(task, progress)._replace(memory=None)
             index = np.flatnonzero(chosen[1:])
-            columns = task.source.columns(index)
+            columns = source.columns(index)
             part = task._replace(objective=objective.take(index), source=columns, fine=None)
         assert part is not None
         all_taken = not (pull[~chosen] > RUNNER_UP).any()
-        tol = task.tol if all_taken or not breaking else max(task.tol, SAMPLE_TOL)
+        tol = task.tol if all_taken or not breaking else np.maximum(task.tol, SAMPLE_TOL)
         entries = objective.spread(chosen)
         end = solved(part._replace(tol=tol), progress._replace(point=progress.point[entries]))
         point = np.zeros(len(entries))
@@ -58,9 +61,12 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progre
             return progress._replace(memory=None)
 
 
-def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Array) -> Progress:
+def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
     """Return the progress without the empty columns of a sparse X, whose coefficients are 0."""
-    if task.source.stored_columns is None:
+    if not isinstance(task.source, Sparse) or task.source.stored_columns is None:
+        return descend(plan, task, progress, limit)
+    # Another penalty's least value need not be at 0.
+    if (kinks := task.objective.kinks) and kinks.value(0 * kinks.strength).any():
         return descend(plan, task, progress, limit)
     index, source = task.source.stored_columns
     objective, K = task.objective, plan.shape.n_logits
@@ -73,9 +79,14 @@ def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Array) 
     return end._replace(point=point.ravel(), step=np.zeros(point.size))
 
 
-def _pull(task: Task, point: np.ndarray) -> np.ndarray:
-    """Return each column's steepest slope over its l1; infinity if it is in play already."""
-    objective = task.objective
-    pull = np.abs(objective.with_gradient(task.source, point).gradient) / objective.l1_weights
-    pull[(point != 0) | (objective.l1_weights == 0)] = np.inf
+def _pull(task: Task, point: Array) -> np.ndarray:
+    """Return each column's slope over the most that its kink at 0 holds, or else infinity."""
+    objective, kinks = task.objective, task.objective.point_kinks
+    assert kinks is not None
+    gradient, (left, right) = (
+        objective.with_gradient(task.source, point).gradient,
+        kinks.slopes(point),
+    )
+    pull = np.abs(2 * gradient + (left + right)) / (right - left)
+    pull[(point != 0) | (left == right)] = np.inf
     return pull.reshape(len(objective.basis.scale), -1).max(axis=1)

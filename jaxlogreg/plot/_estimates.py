@@ -1,18 +1,24 @@
 """Plots of a summary."""
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxlogreg._inference.summary import Summary
-from jaxlogreg._status import require_kind
+from jaxlogreg._common.wording import require_kind
+from jaxlogreg.inference._coefficients import TableRow
+from jaxlogreg.inference._summary import Summary
 from jaxlogreg.plot._axes import axes, legend
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 SUMMARIZE = "Pass jlr.summarize(model, table)."
 WIDEST_RATIO = 1e12  # An interval beyond this is as good as infinite, and is cut off.
 
 
-def coefficients(summary: Summary, *, ax: Any = None) -> Any:
+def coefficients(summary: Summary, *, ax: "Axes | None" = None) -> "Axes":
     """Draw a forest plot: odds ratios on a log axis, with reference levels and the numbers."""
     require_kind("summary", summary, Summary, SUMMARIZE)
     rows = [row for row in summary.rows if not row.is_intercept]
@@ -31,17 +37,24 @@ def coefficients(summary: Summary, *, ax: Any = None) -> Any:
     ax.spines[["left", "right", "top"]].set_visible(False)
     _plain_ticks(ax)
 
-    beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "center"}
+    beside = functools.partial(
+        ax.annotate, xycoords=("axes fraction", "data"), textcoords="offset points", va="center"
+    )
     heading = f"OR ({100 * summary.level:g}% CI)"
-    ax.annotate(heading, (1, 1), (8, 0), **beside, weight="bold", annotation_clip=False)
+    beside(heading, (1, 1), (8, 0), weight="bold", annotation_clip=False)
     for row, place in zip(rows, places, strict=True):
-        ax.annotate(_numbers(row), (1, place), (8, 0), **beside)
+        beside(_numbers(row), (1, place), (8, 0))
     return ax
 
 
 def effect(
-    summary: Summary, variable: str, *, by: str | None = None, values: Any = None, ax: Any = None
-) -> Any:
+    summary: Summary,
+    variable: str,
+    *,
+    by: str | None = None,
+    values: ArrayLike | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draw the average probability, with its band, if every row had each value of `variable`."""
     require_kind("summary", summary, Summary, SUMMARIZE)
     curve, ax, lines = summary.curve(variable, values, by=by), axes(ax), {}
@@ -67,7 +80,7 @@ def effect(
     return ax
 
 
-def _numbers(row: Any) -> str:
+def _numbers(row: TableRow) -> str:
     if row.is_reference or row.is_aliased:
         return "1 (reference)" if row.is_reference else "aliased"
     # Enough decimals to tell the limits apart, as for a variable in small units.
@@ -80,7 +93,7 @@ def _numbers(row: Any) -> str:
     return f"{ratio} ({lower} to {upper})"
 
 
-def _plain_ticks(ax: Any) -> None:
+def _plain_ticks(ax: "Axes") -> None:
     from matplotlib import ticker
 
     decades = np.ptp(np.log10(ax.get_xlim()))

@@ -1,14 +1,18 @@
 """Plots of how a fit went, step by step or along a path of penalties."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from jaxlogreg._model.model import Model, require_model
-from jaxlogreg._model.path import Path
-from jaxlogreg._status import require_kind
+from jaxlogreg._common.wording import require_kind
+from jaxlogreg.model._model import Model, require_model
+from jaxlogreg.paths._path import Path
 from jaxlogreg.plot._axes import axes, legend, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MOST_LABELS = 8
 LABEL_GAP = 0.07  # Of the axes' height: a line of small text.
@@ -18,7 +22,7 @@ LEADER_POINTS = 14  # From a label to the end of its line.
 MOST_LABEL_ROOM = 0.6  # Of the axes' width, so that the path itself stays legible.
 
 
-def history(model: Model, *, ax: Any = None) -> Any:
+def history(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     """Draw how far the objective was, at each step, above the least that it reached.
 
     What an `Optax` monitored is drawn on a second axis.
@@ -43,7 +47,7 @@ def history(model: Model, *, ax: Any = None) -> Any:
     return ax
 
 
-def path(result: Path, *, ax: Any = None) -> Any:
+def path(result: Path, *, ax: "Axes | Iterable[Axes] | None" = None) -> "Axes":
     """Draw the coefficients along a path and, in a second panel, any held-out loss.
 
     `ax` may be a pair. Given one, the loss goes on a second axis. Returns the coefficients' axes.
@@ -53,7 +57,7 @@ def path(result: Path, *, ax: Any = None) -> Any:
     penalty = getattr(result, name).reshape(len(result.models), -1).mean(axis=1)
     if ax is None and result.cv_loss is not None:
         ax = new_figure(6, 5.6).subplots(2, sharex=True, height_ratios=[3, 2])
-    top, *others = np.ravel(axes(ax))
+    top, *others = ax if isinstance(ax, Iterable) else [axes(ax)]
     _coefficients(top, result, penalty)
     top.set(xlabel="" if others and result.cv_loss is not None else name, ylabel="coefficient")
     if result.cv_loss is not None and result.cv_se is not None:
@@ -70,7 +74,7 @@ def path(result: Path, *, ax: Any = None) -> Any:
     return top
 
 
-def _coefficients(ax: Any, result: Path, penalty: np.ndarray) -> None:
+def _coefficients(ax: "Axes", result: Path, penalty: np.ndarray) -> None:
     model, coef = result.models[0], result.coef.reshape(len(penalty), -1)
     names = list(model.feature_names)
     if model.coef.ndim > 1:
@@ -109,7 +113,7 @@ def _coefficients(ax: Any, result: Path, penalty: np.ndarray) -> None:
         )
 
 
-def _label_room(ax: Any, labels: list[str]) -> float:
+def _label_room(ax: "Axes", labels: list[str]) -> float:
     """Return the share of the axes' width that the longest label needs."""
     needed = LEADER_POINTS + LETTER_WIDTH * LABEL_POINTS * max(map(len, labels), default=0)
     width = ax.bbox.width / ax.figure.dpi * 72  # In points.

@@ -1,37 +1,42 @@
 """Plots of how well a model's probabilities match some outcomes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from jaxlogreg._errors import DataError
-from jaxlogreg._input import labels
-from jaxlogreg._input.cells import spelt
-from jaxlogreg._model import reading, structure
-from jaxlogreg._model.model import Model, require_model
+from jaxlogreg._data.frames.cells import spelt
+from jaxlogreg._data.inputs import PerRow, VectorLike
+from jaxlogreg._data.reading import DataLike
+from jaxlogreg.errors import DataError
+from jaxlogreg.inference._evaluation.scored import scored
+from jaxlogreg.model._model import Model, require_model
 from jaxlogreg.plot._axes import axes, legend
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Z = 1.959964  # For 95% intervals.
 
 
 def calibration(
     model: Model,
-    X: Any,
-    y: Any = None,
+    X: DataLike,
+    y: VectorLike | None = None,
     *,
-    sample_weight: Any = None,
-    offset: Any = None,
+    sample_weight: VectorLike | None = None,
+    offset: VectorLike | None = None,
     bins: int = 10,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draw the observed share against the predicted, in bins of equal weight, for each class.
 
     The bars are Wilson's 95% intervals, and the axes reach only as far as they do.
     """
     require_model(model, "plot.calibration")
     ax = _unit_square(ax, "predicted probability", "observed share, with 95% CI")
-    lines, reach = {}, 0.0
-    for label, p, positive, negative, squares in _by_class(model, X, y, sample_weight, offset):
+    given, lines, reach = PerRow(y, sample_weight, offset), {}, 0.0
+    for label, p, positive, negative, squares in _by_class(model, X, given):
         weight = positive + negative
         rank = ((weight.cumsum() - weight / 2) / weight.sum() * bins).astype(int)
         which = np.unique(rank, return_inverse=True)[1]
@@ -49,17 +54,18 @@ def calibration(
 
 def roc(
     model: Model,
-    X: Any,
-    y: Any = None,
+    X: DataLike,
+    y: VectorLike | None = None,
     *,
-    sample_weight: Any = None,
-    offset: Any = None,
-    ax: Any = None,
-) -> Any:
+    sample_weight: VectorLike | None = None,
+    offset: VectorLike | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draw the ROC curve of each class against the rest, with the area under it."""
     require_model(model, "plot.roc")
     ax, lines = _unit_square(ax, "false positive rate", "true positive rate"), {}
-    for label, _, positive, negative, _ in _by_class(model, X, y, sample_weight, offset):
+    given = PerRow(y, sample_weight, offset)
+    for label, _, positive, negative, _ in _by_class(model, X, given):
         true, false = (np.r_[0, w[::-1].cumsum()] / w.sum() for w in (positive, negative))
         area = np.trapezoid(true, false)
         (lines[f"{label}, area {area:.3f}"],) = ax.plot(false, true, clip_on=False)
@@ -67,31 +73,39 @@ def roc(
     return ax
 
 
-def _by_class(
-    model: Model, X: Any, y: Any, sample_weight: Any, offset: Any
-) -> list[tuple[Any, ...]]:
-    """Return each class, its distinct probabilities, and three sums over the rows at each.
+class _Counts(NamedTuple):
+    """A class's distinct probabilities, and three sums over the rows at each.
 
-    They are the weight for the class, that against it, and the sum of the units' squared weights.
+    Attributes:
+        positive: The weight for the class, as `negative` is that against it.
+        squares: Those of the units' weights.
     """
+
+    label: str
+    probability: np.ndarray
+    positive: np.ndarray
+    negative: np.ndarray
+    squares: np.ndarray
+
+
+def _by_class(model: Model, X: DataLike, given: PerRow) -> list[_Counts]:
     try:
-        given = reading.arrays(model, X, y, sample_weight, offset)
+        logits, shares, weight, _ = scored(model, X, given)
     except DataError as error:
         raise error.without_drop() from None
-    rows = given.rows
-    proba = model.predict_proba(rows.X, offset=rows.offset if given.columns.has_offset else None)
-    shares, kept, result = labels.shares(rows.y, rows.weight, model.classes), rows.weight > 0, []
+    if logits.ndim == 1:
+        logits, shares = np.c_[0 * logits, logits], np.c_[1 - shares, shares]
+    proba, result = special.softmax(logits, axis=1), []
     # As in a summary, whole weights count units of weight 1, and any others are sampling weights.
-    squares = rows.weight if (rows.weight % 1 == 0).all() else rows.weight**2
+    squares = weight if (weight % 1 == 0).all() else weight**2
     classes, is_counts = model.schema.classes, model.schema.columns.coding.is_counts
     for k in range(len(classes) == 2, len(classes)):
-        if len(classes) > 2 and not (proba[:, k].any() or shares[kept, k].any()):
+        if len(classes) > 2 and not (proba[:, k].any() or shares[:, k].any()):
             continue  # The class is absent from the fit, and from these rows.
-        p, which = np.unique(proba[kept, k], return_inverse=True)
-        parts = rows.weight * shares[:, k], rows.weight * (1 - shares[:, k]), squares
-        sums = (np.bincount(which, part[kept]) for part in parts)
-        name = structure.class_names(model)[k] if is_counts else f"class {spelt(classes[k])}"
-        result.append((name, p, *sums))
+        p, which = np.unique(proba[:, k], return_inverse=True)
+        parts = weight * shares[:, k], weight * (1 - shares[:, k]), squares
+        name = model.schema.class_names[k] if is_counts else f"class {spelt(classes[k])}"
+        result.append(_Counts(name, p, *(np.bincount(which, part) for part in parts)))
     return result
 
 
@@ -101,7 +115,7 @@ def _wilson(share: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre - half, centre + half
 
 
-def _unit_square(ax: Any, xlabel: str, ylabel: str) -> Any:
+def _unit_square(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
     ax = axes(ax, 4, 4)
     ax.plot([0, 1], [0, 1], color="silver", linewidth=1)
     ax.set(xlabel=xlabel, ylabel=ylabel, xlim=(0, 1), ylim=(0, 1), aspect="equal")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace
+from jaxlogreg._common.arrays import Array, namespace
 
 
 class Blocks(NamedTuple):
@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
             return values
         return values[None].repeat(len(like) // self.number, axis=0).ravel()
 
-    def count(self, mask: Array) -> Array:
+    def size(self, mask: Array) -> Array:
         if self.number == 1:
             return namespace(mask).count_nonzero(mask)
         return mask.reshape(-1, self.number).sum(axis=0)
@@ -37,7 +37,7 @@ class Blocks(NamedTuple):
     def largest(self, values: Array, count: Array) -> Array:
         """Return where each block has its `count` largest values, of those that are above 0."""
         xp, is_positive = namespace(values, count), values > 0
-        if xp is np and np.all(self.count(is_positive) <= count):
+        if xp is np and np.all(self.size(is_positive) <= count):
             return is_positive
         by_block = values.reshape(-1, self.number)
         rank = xp.maximum(len(by_block) - count, 0)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, plus_diagonal, while_loop
-from jaxlogreg._lanes import lane_by_lane
-from jaxlogreg._linalg import cholesky, cholesky_solve
+from jaxlogreg._common.arrays import Array, Flag, absolute, namespace, plus_diagonal, while_loop
+from jaxlogreg._common.lanes import lane_by_lane
+from jaxlogreg._common.linalg import cholesky, cholesky_solve
 
 
 class Cholesky(NamedTuple):
@@ -25,9 +25,9 @@ class Cholesky(NamedTuple):
     def least_eigenvalue(self) -> Array:
         """Return an estimate of it by inverse iteration. One step can be a hundredfold off."""
         vector = cholesky_solve(self.lower, probe(len(self.unit), self.unit.dtype))
-        return 1 / abs(cholesky_solve(self.lower, vector / abs(vector).max())).max()
+        return 1 / absolute(cholesky_solve(self.lower, vector / absolute(vector).max())).max()
 
-    def is_regular(self) -> Array:
+    def is_regular(self) -> Flag:
         """Return whether the curvature in every direction stands clear of rounding and damping."""
         return self.least_eigenvalue() > 50 * self.damping
 
@@ -42,7 +42,7 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
         roundings: The least damping, in units of the type's rounding error.
     """
     xp = namespace(hessian)
-    unit = xp.sqrt(abs(hessian.diagonal()) + size)
+    unit = xp.sqrt(absolute(hessian.diagonal()) + size)
     scaled = hessian * xp.outer(1 / unit, 1 / unit)
     lower, damping = _damped(scaled, unit.dtype.type(np.finfo(unit.dtype).eps * roundings))
     return Cholesky(lower, unit, damping)

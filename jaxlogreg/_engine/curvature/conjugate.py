@@ -5,11 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, while_loop
+from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace, while_loop
 from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.curvature import Curvature
 
 MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.
+
+
+def precondition(curvature: Curvature, active: Array | None, residual: Array) -> Array:
+    if active is None:
+        return curvature.solve(residual)
+    return active * curvature.solve(active * residual)
 
 
 class Solved(NamedTuple):
@@ -25,8 +31,8 @@ class Solved(NamedTuple):
     residual: Array
     energy: Array
     direction: Array
-    products: Array
-    done: Array
+    products: Scalar
+    done: Flag
 
 
 class ConjugateGradients(NamedTuple):
@@ -38,15 +44,15 @@ class ConjugateGradients(NamedTuple):
 
     times: Callable[[Array], Array]
     preconditioner: Curvature
-    active: Array
+    active: Array | None
     blocks: Blocks = Blocks()
 
     def precondition(self, residual: Array) -> Array:
-        if self.active is None:
-            return self.preconditioner.solve(residual)
-        return self.active * self.preconditioner.solve(self.active * residual)
+        return precondition(self.preconditioner, self.active, residual)
 
-    def approach(self, right: Array, goal: Array, most: Array, direction: Array = None) -> Solved:
+    def approach(
+        self, right: Array, goal: Array, most: Scalar | int, direction: Array | None = None
+    ) -> Solved:
         """Return the first x whose residual has at most the energy `goal`, or that after `most`.
 
         `direction` is `right` preconditioned, if that is at hand.

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._common.arrays import Array
 
 
 class Curvature(Protocol):

@@ -1,17 +1,28 @@
 """Buy a rung of curvature: a likeness of the Hessian at a point, from some of the rows."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace, plus_diagonal, row_sums
+from jaxlogreg._common.arrays import (
+    Array,
+    Flag,
+    Scalar,
+    absolute,
+    has_tracer,
+    namespace,
+    plus_diagonal,
+    row_sums,
+)
 from jaxlogreg._engine.curvature import rungs
 from jaxlogreg._engine.curvature.cholesky import factorize
 from jaxlogreg._engine.curvature.curvature import Curvature
 from jaxlogreg._engine.objective.derivatives import HessianDiagonal, SharedHessian, WholeHessian
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.policy import Offer
+from jaxlogreg._engine.policy import Ledger, Offer
+from jaxlogreg._engine.sources.memory import Curved
+from jaxlogreg._engine.sources.source import Drawable
 
 UNSEEN = 1e-10  # Of the intercept's curvature: what a column gets if the rows show none of its own.
 MISSED = 1e-3  # Of the same: a mixture of columns with less differs only in rows not drawn.
@@ -31,19 +42,40 @@ class Rung(NamedTuple):
     curvature: Curvature
     point: Array
     diagonal: Array
-    flattest: Array
-    is_regular: Array
+    flattest: Array | float
+    is_regular: Flag
 
     def solve(self, vector: Array) -> Array:
         return self.curvature.solve(self.level(vector))
 
     def level(self, slope: Array) -> Array:
-        is_levelled = isinstance(self.curvature, rungs.Levelled)
-        return self.curvature.level(slope) if is_levelled else slope  # type: ignore[attr-defined]
+        return self.curvature.level(slope) if isinstance(self.curvature, rungs.Levelled) else slope
+
+
+class InexactMemory(NamedTuple):
+    """A rung, with what steps around it carry over from one to the next.
+
+    Attributes:
+        gap: The last step's estimate of the relative gap before it.
+        stretch: How many times that exceeded the rung's own estimate.
+        near_steps: How many steps have been taken near the optimum.
+    """
+
+    rung: Rung
+    ledger: Ledger
+    gap: Array
+    stretch: Array
+    movement: Array
+    near_steps: Scalar
+
+    def for_another_fit(self) -> "InexactMemory":
+        """Return it for other penalties, where its rung still helps but proves nothing."""
+        rung = self.rung._replace(is_regular=np.False_)
+        return self._replace(rung=rung, ledger=self.ledger.for_another_fit())
 
 
 def buy(
-    offer: Offer, objective: Objective, rows: Any, point: Array, face: Array, size: Array
+    offer: Offer, objective: Objective, rows: Drawable, point: Array, face: Array, size: Array
 ) -> Rung:
     """Return the rung, in the precision of `point`.
 
@@ -53,11 +85,12 @@ def buy(
         size: As for `factorize`.
     """
     xp, p, drawn = namespace(point), len(objective.basis.scale), rows.drawn(offer.rows)
-    ridge, is_regular = objective.spread(objective.ridge_diagonal).reshape(p, -1), np.False_
+    ridge = objective.spread(objective.ridge_diagonal).reshape(p, -1)
+    is_regular: Flag = np.False_
     tiny = np.finfo(point.dtype).tiny ** 0.5
     if offer.rung == "whole":
         hessian = objective.ask(drawn, WholeHessian, point).astype(point.dtype, copy=False)
-        own = abs(hessian.diagonal()).reshape(p, -1)
+        own = absolute(hessian.diagonal()).reshape(p, -1)
     else:
         sums = objective.ask(drawn, HessianDiagonal, point)
         intercept_row, own = (part.reshape(p, -1).astype(point.dtype, copy=False) for part in sums)
@@ -96,8 +129,8 @@ def buy(
 def _correlated(
     offer: Offer,
     objective: Objective,
-    rows: Any,
-    drawn: Any,
+    rows: Drawable,
+    drawn: Drawable,
     point: Array,
     face: Array,
     diagonal: Array,
@@ -107,8 +140,9 @@ def _correlated(
     ridge = objective.spread(objective.ridge).reshape(diagonal.shape)
     gram_of = functools.partial(objective.ask, kind=SharedHessian, point=point)
     if offer.rung == "each":
+        assert isinstance(rows, Curved)
 
-        def of_logit(k: int, columns: np.ndarray) -> np.ndarray:
+        def of_logit(k: int, columns: np.ndarray) -> Array:
             gram = gram_of(rows.of_logit(k, offer.rows))
             gram = gram if len(columns) == len(gram) else gram[columns].take(columns, 1)
             seen = gram.diagonal() + ridge[columns, k]
@@ -119,23 +153,28 @@ def _correlated(
         return each, each.inverses
     gram = gram_of(drawn).astype(point.dtype, copy=False) * (free & free[:, None])
     shared = rungs.correlation(plus_diagonal(gram, ridge.mean(axis=1)))
-    if objective.l1 is None or has_tracer(shared):
-        if objective.l1 is not None:  # A compiled loop has one matrix, for all the logits' faces.
-            shared = shared * (face.any(axis=1) & face.any(axis=1)[:, None])
+    if objective.kinks is None or has_tracer(shared):
+        if (
+            objective.kinks is not None
+        ):  # A compiled loop has one matrix, for all the logits' faces.
+            is_used = namespace(face).any(face, axis=1)
+            shared = shared * (is_used & is_used[:, None])
         inverse = rungs.inverted(shared)
         return rungs.Shared(diagonal**-0.5, inverse), inverse
     on_faces = rungs.Separate.of(diagonal, face, lambda _, face: shared[face].take(face, 1))
     return on_faces, on_faces.inverses
 
 
-def _shares(objective: Objective, diagonal: Array) -> Array:
+def _shares(objective: Objective, diagonal: Array) -> Array | None:
     """Return the `shares` of `Levelled`, or None if a shift of all the logits matters."""
     if not objective.likelihood.ignores_shift:
         return None
     # Under L2 the optimum's coefficients sum to 0. With no penalty any sum will do, and
     # weighting by curvature keeps rounding error from falling on a light class.
-    has_l2 = objective.l2 > 0 if objective.basis.mix is None else (objective.l2 > 0).any()[None]
+    has_l2 = objective.l2 > 0
+    if objective.basis.mix is not None:
+        has_l2 = has_l2.any().reshape(1)
     weights = namespace(diagonal).where(has_l2[:, None], 1, diagonal)
     weights = weights if objective.is_present is None else weights * objective.is_present
     shares = weights / row_sums(weights)
-    return shares if objective.l1 is None else shares * (objective.l1 == 0)[:, None]
+    return shares if objective.kinks is None else shares * objective.is_smooth[:, None]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import (
+from jaxlogreg._common.arrays import (
     Array,
     assigned,
     has_tracer,
@@ -17,10 +17,10 @@ from jaxlogreg._arrays import (
     plus_diagonal,
     row_sums,
 )
+from jaxlogreg._common.linalg import cholesky, cholesky_inverse
+from jaxlogreg._common.threads import in_threads, shares
 from jaxlogreg._engine.curvature.curvature import Curvature
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.sources.threads import in_threads, shares
-from jaxlogreg._linalg import cholesky, cholesky_inverse
 
 LEAST_SPREAD = 1e-6  # Of a column's sum of squares: what centring leaves of it in float32.
 LEAST_SHARED = 2**20  # Entries of the classes' matrices below which one thread serves them all.
@@ -84,16 +84,16 @@ class Separate(NamedTuple):
         inverses: Those of the correlation matrices, padded with 0; shape (K, f, f).
     """
 
-    scale: np.ndarray
+    scale: Array
     entries: np.ndarray
     inverses: np.ndarray
 
     @classmethod
     def of(
         cls,
-        diagonal: np.ndarray,
-        face: np.ndarray,
-        correlations: Callable[[int, np.ndarray], np.ndarray],
+        diagonal: Array,
+        face: Array,
+        correlations: Callable[[int, np.ndarray], Array],
     ) -> "Separate":
         """Return the rung, given a function of a logit and the columns on its face."""
         (p, K), most = face.shape, face.sum(axis=0).max()
@@ -108,7 +108,7 @@ class Separate(NamedTuple):
         in_threads(fill, _by_thread(inverses))
         return cls(diagonal.ravel() ** -0.5, entries, inverses)
 
-    def solve(self, vector: np.ndarray) -> np.ndarray:
+    def solve(self, vector: Array) -> Array:
         scaled = np.append(vector * self.scale, vector.dtype.type(0))
         on_faces = scaled[self.entries, None]
 
@@ -165,7 +165,9 @@ class Levelled(NamedTuple):
         return step.ravel()
 
 
-def gauged(objective: Objective, hessian: Array, is_level: Array, weights: Array = 1) -> Array:
+def gauged(
+    objective: Objective, hessian: Array, is_level: Array | None, weights: Array | int = 1
+) -> Array:
     """Return a Hessian whose steps leave the level columns' weighted sums as they are."""
     if is_level is None:
         return hessian

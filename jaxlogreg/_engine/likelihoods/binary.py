@@ -1,20 +1,14 @@
-"""The Bernoulli likelihood: the formulas of `core`, sharing one exponential."""
-
-from dataclasses import dataclass
-from typing import ClassVar
+"""Two classes. The logistic likelihood has the formulas of `core`, sharing one exponential."""
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, pytree, weighted
-from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, Terms, odds_of
+from jaxlogreg._common.arrays import Array, namespace, weighted
+from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, Likelihood, Terms, odds_of
+from jaxlogreg._engine.likelihoods.link import LOGISTIC, Link
 
 
-@pytree
-@dataclass(frozen=True)
-class Binary:
-    can_separate: ClassVar[bool] = True
-    has_firth_penalty: ClassVar[bool] = False
-    has_compact_hessians: ClassVar[bool] = True
+class Bernoulli(Likelihood):
+    """One logit, and a y between 0 and 1. A subclass gives its `link` and its `terms`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -23,6 +17,31 @@ class Binary:
     @property
     def ignores_shift(self) -> bool:
         return False
+
+    def class_weights(self, y: Array, weight: Array) -> Array:
+        return namespace(y, weight).stack([(weight * (1 - y)).sum(0), (weight * y).sum(0)])
+
+    def null_intercept(self, class_weights: Array) -> Array:
+        logs = namespace(class_weights).log(class_weights)
+        return logs[1] - logs[0]
+
+    def is_bad_label(self, y: Array) -> Array:
+        return (y < 0) | (y > 1)
+
+    def margins(self, logits: Array, y: Array) -> Array:
+        return namespace(logits, y).where(y == 0, -logits, logits)[:, None]
+
+    def may_grow(self, y: Array) -> Array:
+        """A proportion's cannot."""
+        return ((y == 0) | (y == 1))[:, None]
+
+
+class Binary(Bernoulli):
+    """loss = -y log p - (1 - y) log(1 - p), where p is the sigmoid of the logit."""
+
+    @property
+    def link(self) -> Link:
+        return LOGISTIC
 
     def terms(self, logits: Array, y: Array, weight: Array) -> Terms:
         # Reflect so that the likelier class has probability `large`; each side is then an exact
@@ -39,27 +58,6 @@ class Binary:
             hessians=DiagonalHessians(weighted(weight, small * large)),
         )
 
-    def class_weights(self, y: Array, weight: Array) -> Array:
-        return namespace(y, weight).stack([(weight * (1 - y)).sum(0), (weight * y).sum(0)])
-
-    def null_intercept(self, class_weights: Array) -> Array:
-        logs = namespace(class_weights).log(class_weights)
-        return logs[1] - logs[0]
-
-    def size(self, y: Array, weight: Array) -> Array:
-        return weight.sum()
-
-    def is_bad_label(self, y: Array) -> Array:
-        return (y < 0) | (y > 1)
-
-    def margins(self, logits: Array, y: Array) -> Array:
-        """Return by how much each row's own class leads each other one, shape (n, 1)."""
-        return namespace(logits, y).where(y == 0, -logits, logits)[:, None]
-
-    def may_grow(self, y: Array) -> Array:
-        """Return the margins that can grow without limit: not those of a proportion."""
-        return ((y == 0) | (y == 1))[:, None]
-
 
 def _log1p(x: Array) -> Array:
     """Return log(1 + x) for x in [0, 1].
@@ -69,7 +67,8 @@ def _log1p(x: Array) -> Array:
     """
     if isinstance(x, np.ndarray) or x.dtype != np.float64:
         return namespace(x).log1p(x)
-    s, series = x / (2 + x), 0.0
+    s = x / (2 + x)
+    series: Array | float = 0.0
     square = s * s
     for k in reversed(range(17)):
         series = series * square + 2 / (2 * k + 1)

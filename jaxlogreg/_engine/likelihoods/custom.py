@@ -2,43 +2,42 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import field
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace
+from jaxlogreg._common.arrays import Array, DType, Flag, Tree, absolute, has_tracer, namespace
+from jaxlogreg._common.precision import on_cpu
+from jaxlogreg._common.pytrees import STATIC
+from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, Likelihood, Terms
+from jaxlogreg._engine.likelihoods.link import Link
 from jaxlogreg._engine.likelihoods.program import Program
-from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, Terms
-from jaxlogreg._precision import on_cpu
 
 LEAST_LOGITS = 1024  # The host's rows are padded to a power of two, to save compilations.
 MOST_LOGITS = 2**22  # From which the size of the objective is judged.
 MOST_PROBES = 64  # Products that find a Hessian's diagonal. It is exact up to so many classes.
 SHIFT_SCALES = (0.3, 1, 3, 30) * 4  # Of the logits at which a loss is seen to ignore a shift.
 STAND_IN_SIZES = (0.5, 3)  # Of traced constants: a share or False, and a count or True.
-STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Custom:
+class Custom(Likelihood):
     """A likelihood whose leaves are the values that the loss closes over, traced or not."""
 
     constants: list[Array]
     program: Program = field(metadata=STATIC)
-    shape: tuple[int, ...] = field(metadata=STATIC)
-    ignores_shift: bool = field(metadata=STATIC)
+    logit_shape: tuple[int, ...] = field(metadata=STATIC)
+    is_shift_free: bool = field(metadata=STATIC)
     can_separate: ClassVar[bool] = False
-    has_firth_penalty: ClassVar[bool] = False
+    takes_raw_labels: ClassVar[bool] = True
 
     @classmethod
     def of(
         cls,
-        loss: Callable[[Array, Array], Array],
-        y_dtype: Any,
+        loss: Callable[[jax.Array, jax.Array], jax.Array],
+        y_dtype: DType,
         shape: tuple[int, ...] = (),
         y_shape: tuple[int, ...] = (),
     ) -> "Custom":
@@ -63,6 +62,19 @@ class Custom:
         return cls(constants, program, shape, bool(shape) and _ignores_shift(program, constants))
 
     @property
+    def link(self) -> Link:
+        """It is unknown. The caller's `inverse_link` is kept apart, since it changes no program."""
+        return Link()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.logit_shape
+
+    @property
+    def ignores_shift(self) -> bool:
+        return self.is_shift_free
+
+    @property
     def has_compact_hessians(self) -> bool:
         return not self.shape
 
@@ -83,15 +95,22 @@ class Custom:
         stride = len(weight) * (K - 1) // MOST_LOGITS + 1
         y, weight = y[::stride], weight[::stride]
         at_zero = self.terms(xp.zeros((len(weight), *self.shape), weight.dtype), y, weight)
-        curvature = 0 if self.shape else abs(at_zero.hessians.diagonal)
-        return xp.nan_to_num(stride * xp.sum(abs(at_zero.residual) + curvature), posinf=0)
+        curvature = 0 if self.shape else absolute(at_zero.hessians.diagonal)
+        return xp.nan_to_num(stride * xp.sum(absolute(at_zero.residual) + curvature), posinf=0)
 
     def is_bad_label(self, y: Array) -> Array:
         if self.shape and y.ndim == 1:  # Out of range, JAX would silently index the last logit.
             return (y < 0) | (y >= self.shape[0]) | (y % 1 != 0)
-        return np.False_
+        return np.zeros(1, bool)
 
-    def is_misjudged(self) -> Array:
+    def margins(self, logits: Array, y: Array) -> Array:
+        """None are known."""
+        return np.zeros((len(y), 0))
+
+    def may_grow(self, y: Array) -> Array:
+        return np.zeros((len(y), 0), bool)
+
+    def is_misjudged(self) -> Flag:
         """Return whether the loss ignored a shift with stand-ins, but does not with its own."""
         if not (self.ignores_shift and self.constants):
             return np.False_
@@ -114,12 +133,11 @@ class ImplicitHessians(NamedTuple):
     def diagonal(self) -> Array:
         return _of_rows(_diagonals, *self)
 
-    def row(self, k: int) -> Array:
-        """Return row k of each, shape (n, K)."""
-        return self.times(0 * self.logits + (np.arange(self.logits.shape[1]) == k))
+    def scaled(self, factor: Array) -> "ImplicitHessians":
+        return self._replace(weight=self.weight * factor)
 
 
-def _of_rows(function: Callable[..., Any], likelihood: Custom, *arrays: Array) -> Any:
+def _of_rows(function: Callable[..., Tree], likelihood: Custom, *arrays: Array) -> Tree:
     if has_tracer(likelihood, *arrays):
         return function(likelihood, *arrays)
     n, dtype = len(arrays[0]), arrays[0].dtype
@@ -139,7 +157,9 @@ def _row(program: Program, constants: list[Array], logits: Array, y: Array) -> t
     return value, residual, curvature
 
 
-def _with_gradient(program: Program, constants: list[Array], y: Array) -> Callable[[Array], Any]:
+def _with_gradient(
+    program: Program, constants: list[Array], y: Array
+) -> Callable[[Array], tuple[Array, Array]]:
     def loss(logits: Array) -> Array:
         value = program(constants, logits, y)
         if getattr(value, "shape", None) != ():
@@ -187,7 +207,7 @@ def _diagonals(own: Custom, logits: Array, y: Array, weight: Array) -> Array:
 
 def _ignores_shift(program: Program, constants: list[Array]) -> bool:
     """Return whether the gradient adds up to 0 at many logits. Traced constants get stand-ins."""
-    rng, shape = np.random.default_rng(0), program.jaxpr.invars[0].aval.shape
+    rng, shape = np.random.default_rng(0), program.inputs[0].shape
 
     def stand_in(constant: Array, size: float) -> Array:
         values = size * rng.uniform(0.6, 1.4, constant.shape)
@@ -199,7 +219,7 @@ def _ignores_shift(program: Program, constants: list[Array]) -> bool:
 
     def slopes(size: float) -> np.ndarray:
         known = [stand_in(c, size) if has_tracer(c) else c for c in constants]
-        return np.asarray(_trial_slopes(Custom(known, program, shape, ignores_shift=False)))
+        return np.asarray(_trial_slopes(Custom(known, program, shape, is_shift_free=False)))
 
     with jax.core.eval_context():
         trials = [slopes(size) for size in STAND_IN_SIZES]
@@ -209,7 +229,7 @@ def _ignores_shift(program: Program, constants: list[Array]) -> bool:
 
 def _trial_slopes(own: Custom) -> Array:
     """Return the gradient at logits of many sizes."""
-    rng, (logits, y) = np.random.default_rng(0), (v.aval for v in own.program.jaxpr.invars)
+    rng, (logits, y) = np.random.default_rng(0), own.program.inputs
     n, (K,) = len(SHIFT_SCALES), logits.shape
     zs = (rng.normal(size=(K, n)) * SHIFT_SCALES).T.astype(logits.dtype)
     ys = rng.dirichlet(np.ones(y.shape), n) if y.shape else np.linspace(0, K - 1, n).round()
@@ -221,4 +241,4 @@ def _trial_slopes(own: Custom) -> Array:
 
 def _heeds_shift(slopes: Array, rounding: float) -> Array:
     # Where the loss is flat, its gradient is rounding error of the size of the steepest.
-    return abs(slopes.sum(axis=1)).max() > rounding * abs(slopes).sum(axis=1).max()
+    return absolute(slopes.sum(axis=1)).max() > rounding * absolute(slopes).sum(axis=1).max()

@@ -4,19 +4,16 @@ Its gradient is the usual one with h_i (yhat_i - 1/2) added to each residual, wh
 row's leverage.
 """
 
-from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxlogreg._arrays import Array, namespace, pytree
+from jaxlogreg._common.arrays import Array, namespace
 from jaxlogreg._engine.likelihoods.binary import Binary
-from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, Terms
+from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, Terms
 
 TOLERANCE_POWER = 2.5
 """Newton's `tol` is raised to this power, since with the curvature below it converges linearly."""
 
 
-@pytree
-@dataclass(frozen=True)
 class Firth(Binary):
     can_separate: ClassVar[bool] = False
     has_firth_penalty: ClassVar[bool] = True

@@ -1,22 +1,30 @@
 """The softmax likelihood, for more than two classes."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, assigned, has_tracer, matmul, namespace, row_sums, weighted
-from jaxlogreg._engine.likelihoods.terms import SoftmaxHessians, Terms, odds_of
+from jaxlogreg._common.arrays import (
+    Array,
+    DType,
+    assigned,
+    has_tracer,
+    matmul,
+    namespace,
+    row_sums,
+    weighted,
+)
+from jaxlogreg._common.pytrees import STATIC
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood, SoftmaxHessians, Terms, odds_of
+from jaxlogreg._engine.likelihoods.link import LOGISTIC, Link
 
 FEW_CELLS = 16  # On a card, rows that add to so few would wait for each other.
 SUM_TOLERANCE = 1e-5  # A softmax in float32 adds up to 1 at least this closely.
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Multinomial:
+class Multinomial(Likelihood):
     """loss = -sum_k y_k log p_k. Its gradient is p - y, and its Hessian diag(p) - pp'.
 
     A row's y is its share in each class, or the position of its one class.
@@ -26,11 +34,12 @@ class Multinomial:
             others have probability 0 whatever their logits, and their rows count for nothing.
     """
 
-    n_classes: int = field(metadata={"static": True})
-    is_present: Array = None
-    can_separate: ClassVar[bool] = True
-    has_firth_penalty: ClassVar[bool] = False
-    has_compact_hessians: ClassVar[bool] = True
+    n_classes: int = field(metadata=STATIC)
+    is_present: Array | None = None
+
+    @property
+    def link(self) -> Link:
+        return LOGISTIC
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,22 +92,19 @@ class Multinomial:
     def null_intercept(self, class_weights: Array) -> Array:
         return namespace(class_weights).log(class_weights / class_weights.max())
 
-    def size(self, y: Array, weight: Array) -> Array:
-        return weight.sum()
-
     def is_bad_label(self, y: Array) -> Array:
         return y < 0 if y.ndim == 2 else (y < 0) | (y >= self.n_classes) | (y % 1 != 0)
 
     def margins(self, logits: Array, y: Array) -> Array:
-        """Return by how much each row's own class leads each class, shape (n, K)."""
+
         y = y.argmax(axis=1) if y.ndim == 2 else y
         return row_sums(self._one_hot(y, logits.dtype) * logits) - logits
 
     def may_grow(self, y: Array) -> Array:
-        """Return the margins that can grow without limit."""
+
         return y == 0 if y.ndim == 2 else ~self._one_hot(y, np.bool_)
 
-    def _one_hot(self, y: Array, dtype: type) -> Array:
+    def _one_hot(self, y: Array, dtype: DType) -> Array:
         if has_tracer(y):
             return (y[:, None] == np.arange(self.n_classes, dtype=np.int32)).astype(dtype)
         zeros: Array = np.zeros((len(y), self.n_classes), dtype)
@@ -123,12 +129,11 @@ class _OwnClass:
     """Each row's entry for its own class, in contiguous matrices that are laid out alike."""
 
     def __init__(self, y: Array, like: Array) -> None:
-        self._mask: Array = None
-        self._index: Array = None
+        self._index: Array | None = None
         if has_tracer(y, like):
             self._mask = y[:, None] == np.arange(like.shape[1], dtype=np.int32)
         else:
-            by_row, by_class = (stride // like.itemsize for stride in like.strides)
+            by_row, by_class = (stride // like.itemsize for stride in np.asarray(like).strides)
             self._index = y.astype(np.intp) * by_class + np.arange(len(y)) * by_row
 
     def read(self, matrix: Array) -> Array:
@@ -136,7 +141,7 @@ class _OwnClass:
             return jnp.where(self._mask, matrix, 0).sum(axis=1)
         return matrix.ravel("K")[self._index]
 
-    def written(self, matrix: Array, values: Array) -> Array:
+    def written(self, matrix: Array, values: Array | int) -> Array:
         """Return the matrix with these entries. A NumPy array is changed in place."""
         if self._index is None:
             return jnp.where(self._mask, jnp.reshape(values, (-1, 1)), matrix)
@@ -144,23 +149,8 @@ class _OwnClass:
         return matrix
 
 
-def mean_over(values: Array, is_present: Array) -> Array:
+def mean_over(values: Array, is_present: Array | None) -> Array:
     """Return the mean along the last axis, which is kept, of the classes that are present."""
     if is_present is None:
         return values.mean(axis=-1, keepdims=True)
     return (values * (is_present / is_present.sum())).sum(axis=-1, keepdims=True)
-
-
-def canonical(coef: Array, l1: Array | None, l2: Array, is_present: Array = None) -> Array:
-    """Return the shortest of the coefficients that have the same probabilities and penalty.
-
-    Adding a number to a row of `coef` changes no probability. Without L1, the row then sums to 0.
-    Under L1 alone, any shift between its two middle values is as good.
-    """
-    xp, shift = namespace(coef, l1, l2), mean_over(coef, is_present)[:, 0]
-    is_present = np.ones(coef.shape[1], bool) if is_present is None else is_present
-    if l1 is not None:
-        ordered, K = xp.sort(xp.where(is_present, coef, np.inf), axis=1), is_present.sum()
-        median = xp.clip(shift, ordered[:, (K - 1) // 2], ordered[:, K // 2])
-        shift = xp.where(l1 == 0, shift, xp.where(l2 == 0, median, 0))
-    return coef - shift[:, None] * is_present

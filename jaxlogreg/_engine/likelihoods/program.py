@@ -6,23 +6,27 @@ every new lambda would compile anew.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._common.arrays import Array, PyTree
 
 
 @dataclass(frozen=True)
 class Program:
     text: str
-    jaxpr: Any = field(compare=False)
-    result: Any
+    jaxpr: Jaxpr = field(compare=False)
+    result: jax.tree_util.PyTreeDef
 
     @classmethod
     def of(
-        cls, function: Callable[..., Any], arguments: tuple[Any, ...], use: Callable[..., Any]
+        cls,
+        function: Callable[..., PyTree],
+        arguments: tuple[jax.ShapeDtypeStruct, ...],
+        use: Callable[..., PyTree],
     ) -> tuple["Program", list[Array]]:
         """Return the program, and the values that the function closes over, traced or not.
 
@@ -34,7 +38,15 @@ class Program:
         lowered = jax.jit(lambda *a: use(unnamed, *a), keep_unused=True).lower(shapes, *arguments)
         return cls(lowered.as_text(), traced.jaxpr, unnamed.result), constants
 
-    def __call__(self, constants: list[Array], *arguments: Array) -> Any:
-        pairs = zip(arguments, self.jaxpr.invars, strict=True)
-        cast = (argument.astype(wanted.aval.dtype) for argument, wanted in pairs)
+    @property
+    def inputs(self) -> list[ShapedArray]:
+        return [var.aval for var in self.jaxpr.invars if isinstance(var.aval, ShapedArray)]
+
+    @property
+    def outputs(self) -> list[ShapedArray]:
+        return [var.aval for var in self.jaxpr.outvars if isinstance(var.aval, ShapedArray)]
+
+    def __call__(self, constants: list[Array], *arguments: Array) -> PyTree:
+        pairs = zip(arguments, self.inputs, strict=True)
+        cast = (argument.astype(wanted.dtype) for argument, wanted in pairs)
         return jax.tree.unflatten(self.result, jax.core.eval_jaxpr(self.jaxpr, constants, *cast))

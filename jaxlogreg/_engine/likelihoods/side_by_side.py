@@ -1,14 +1,10 @@
 """Several binary fits of one X, as the logits of one likelihood: one product serves them all."""
 
-from dataclasses import dataclass
-
-from jaxlogreg._arrays import Array, pytree, weighted
+from jaxlogreg._common.arrays import Array, weighted
 from jaxlogreg._engine.likelihoods.binary import Binary
-from jaxlogreg._engine.likelihoods.terms import Terms
+from jaxlogreg._engine.likelihoods.likelihood import Terms
 
 
-@pytree
-@dataclass(frozen=True)
 class SideBySide(Binary):
     """A row's y is its outcome, followed by how often it counts in each of some sets of rows.
 

@@ -1,12 +1,12 @@
 """The change of coordinates between the caller's coefficients and the solver's point."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
+from jaxlogreg._common.arrays import Array, DType, Flag, absolute, has_tracer, matmul, namespace
+from jaxlogreg._common.linalg import triangular_solve
 from jaxlogreg._engine.objective.design import Dense, Design, Mixed, Whole, largest_entry
-from jaxlogreg._linalg import triangular_solve
 
 NEAR_ORIGIN = 16  # A column within so many spreads of 0 loses about a digit if it is not centred.
 
@@ -39,7 +39,7 @@ class Basis(NamedTuple):
         return self.row_mix is not None and not self.row_mix[self.free].any(axis=1).all()
 
     @property
-    def is_mixed(self) -> Array:
+    def is_mixed(self) -> Flag:
         """Under a transform `mix` is always there, and may be the identity."""
         if self.mix is None:
             return np.False_
@@ -50,13 +50,14 @@ class Basis(NamedTuple):
         entries = namespace(columns).append(0, 1 + columns)
         return Basis(self.centre[columns], self.scale[entries], self.free[entries])
 
-    def is_near_origin(self) -> bool:
+    def is_near_origin(self) -> Flag | bool:
         """Return whether the centre can be folded into the coefficients, which saves a copy."""
         return (
-            self.mix is None and (abs(self.centre) * self.scale[1:]).max(initial=0) <= NEAR_ORIGIN
+            self.mix is None
+            and (absolute(self.centre) * self.scale[1:]).max(initial=0) <= NEAR_ORIGIN
         )
 
-    def design(self, X: Array, dtype: Any = None) -> Design:
+    def design(self, X: Array, dtype: DType | None = None) -> Design:
         """Return the rows' z, to be multiplied in `dtype`; by default the basis's own."""
         dtype = np.dtype(dtype or self.scale.dtype)
         # Centring comes first: folded into the coefficients, it would cancel their digits. The

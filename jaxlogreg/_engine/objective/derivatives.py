@@ -1,20 +1,34 @@
 """The queries that sum the loss and its hand-derived derivatives."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
-from jaxlogreg._arrays import Array, matmul, namespace
-from jaxlogreg._engine.likelihoods.custom import ImplicitHessians
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, absolute, matmul, namespace
+from jaxlogreg._common.lanes import pooled
 from jaxlogreg._engine.likelihoods.firth import with_leverage
-from jaxlogreg._engine.likelihoods.terms import DiagonalHessians, Terms
+from jaxlogreg._engine.likelihoods.likelihood import (
+    DiagonalHessians,
+    RowHessians,
+    SoftmaxHessians,
+    Terms,
+)
 from jaxlogreg._engine.objective.design import Design
-from jaxlogreg._engine.objective.lanes import pooled
-from jaxlogreg._engine.objective.query import AtPoint
+from jaxlogreg._engine.objective.query import Answer, AtPoint
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
-from jaxlogreg._engine.objective.statistics import larger
+
+RowsLike = TypeVar("RowsLike", Rows, CurvedRows)
 
 
-class Evaluation(NamedTuple):
-    """What a solver learns at a point.
+class Derivatives(NamedTuple):
+    """What a solver learns at a point."""
+
+    value: Array
+    gradient: Array
+
+
+class SecondOrder(NamedTuple):
+    """The same, and the Hessian.
 
     Attributes:
         fourth_moments: Each column's sum of fourth powers over the rows that have curvature. Its
@@ -23,64 +37,64 @@ class Evaluation(NamedTuple):
 
     value: Array
     gradient: Array
-    hessian: Array = None
-    fourth_moments: Array = None
+    hessian: Array
+    fourth_moments: Array
 
 
-class Gradient(AtPoint):
+class Gradient(AtPoint[Derivatives]):
     """The loss and its gradient, Z' residual."""
 
     is_repeated: ClassVar[bool] = True
 
-    def __call__(self, Z: Design, rows: Rows) -> Evaluation:
+    def __call__(self, Z: Design, rows: Rows) -> Derivatives:
         return _first_order(Z, self.terms(Z, rows))
 
     def unmixed(self) -> "Gradient":
         return Gradient(self.basis.unmixed(), self.likelihood, self.in_columns(self.point))
 
-    def mixed(self, answer: Evaluation) -> Evaluation:
+    def mixed(self, answer: Derivatives) -> Derivatives:
         return answer._replace(gradient=self.from_columns(answer.gradient))
 
-    def expanded(self, Z: Design, rows: Rows) -> tuple[Evaluation, CurvedRows]:
+    def expanded(self, Z: Design, rows: Rows) -> tuple[Derivatives, CurvedRows]:
         """Return the answer, and the rows with their Hessians."""
         terms = self.terms(Z, rows)
         return _first_order(Z, terms), CurvedRows(rows.X, terms.hessians)
 
 
-class Hessian(AtPoint):
+class Hessian(AtPoint[SecondOrder]):
     """The loss, its gradient, its Hessian and the fourth moments."""
 
     is_quadratic: ClassVar[bool] = True
 
-    def __call__(self, Z: Design, rows: Rows) -> Evaluation:
+    def __call__(self, Z: Design, rows: Rows) -> SecondOrder:
         Z = Z.prepared()
         terms = self.terms(Z, rows)
         curvature = terms.hessians.diagonal
         fourth_moments = Z.transposed((curvature != 0).astype(curvature.dtype), 4).ravel()
         hessian = _hessian(Z, terms.hessians, curvature)
-        return Evaluation(*_first_order(Z, terms)[:2], hessian, fourth_moments)
+        return SecondOrder(*_first_order(Z, terms), hessian, fourth_moments)
 
 
-class OfCurvature(AtPoint):
+class OfCurvature(AtPoint[Answer]):
     """A query that needs only the rows' Hessians, and so can be put to `CurvedRows` too."""
 
-    def hessians(self, Z: Design, rows: Rows | CurvedRows) -> Any:
+    def hessians(self, Z: Design, rows: Rows | CurvedRows) -> RowHessians:
         return rows.hessians if isinstance(rows, CurvedRows) else self.terms(Z, rows).hessians
 
-    def only(self, rows: Rows | CurvedRows, kept: Array) -> Rows | CurvedRows:
+    def only(self, rows: RowsLike, kept: Array) -> RowsLike:
         if isinstance(rows, CurvedRows):
             return rows._replace(hessians=rows.hessians.scaled(kept))
         return super().only(rows, kept)
 
 
-class EachHessian(OfCurvature):
+class EachHessian(OfCurvature[RowHessians]):
     """Each row's Hessian in its logits, for `per_row`."""
 
-    def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Any:
+    def __call__(self, Z: Design, rows: Rows | CurvedRows) -> RowHessians:
         return self.hessians(Z, rows)
 
 
-class Product(OfCurvature):
+class Product(OfCurvature[Array]):
     """The Hessian times a vector."""
 
     vector: Array
@@ -98,17 +112,17 @@ class Product(OfCurvature):
         return self.from_columns(answer)
 
 
-class HessianDiagonal(OfCurvature):
+class HessianDiagonal(OfCurvature[tuple[Array, Array]]):
     """For each logit, the intercept's row of its block of the Hessian, and its diagonal."""
 
     copies_rows: ClassVar[bool] = True
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> tuple[Array, Array]:
-        curvature = abs(self.hessians(Z, rows).diagonal)
+        curvature = absolute(self.hessians(Z, rows).diagonal)
         return Z.transposed(curvature).ravel(), Z.transposed(curvature, 2).ravel()
 
 
-class SharedHessian(OfCurvature):
+class SharedHessian(OfCurvature[Array]):
     """One logit's block of the Hessian, averaged over the logits, and over lanes that share X."""
 
     is_quadratic: ClassVar[bool] = True
@@ -118,11 +132,11 @@ class SharedHessian(OfCurvature):
         return max(n_bytes // (8 * (p + self.n_logits)), p)
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
-        curvature = abs(self.hessians(Z, rows).diagonal)
+        curvature = absolute(self.hessians(Z, rows).diagonal)
         return Z.gram(pooled(rows.X, curvature if curvature.ndim == 1 else curvature.mean(axis=1)))
 
 
-class WholeHessian(OfCurvature):
+class WholeHessian(OfCurvature[Array]):
     """The Hessian alone."""
 
     is_quadratic: ClassVar[bool] = True
@@ -132,19 +146,25 @@ class WholeHessian(OfCurvature):
         return _hessian(Z, hessians, hessians.diagonal)
 
 
-class Movement(OfCurvature):
+class Movement(OfCurvature[Array]):
     """The most that a step moves any logit of a row that has curvature."""
 
     step: Array
-    merge = staticmethod(larger)
+
+    def merge(self, a: Array, b: Array) -> Array:
+        return namespace(a, b).maximum(a, b)
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
         has_curvature = self.hessians(Z, rows).diagonal != 0
-        return (abs(Z.times(self.shaped(self.step))) * has_curvature).max().astype(self.step.dtype)
+        return (
+            (absolute(Z.times(self.shaped(self.step))) * has_curvature)
+            .max()
+            .astype(self.step.dtype)
+        )
 
 
-class FirthGradient(AtPoint):
-    """The loss, Firth's gradient, and the Hessian it would have at fixed leverages.
+class FirthGradient(AtPoint[tuple[Array, Array]]):
+    """Firth's gradient, and the Hessian it would have at fixed leverages.
 
     Attributes:
         root: root root' is the inverse of the information matrix.
@@ -153,27 +173,27 @@ class FirthGradient(AtPoint):
     root: Array
     is_quadratic: ClassVar[bool] = True
 
-    def __call__(self, Z: Design, rows: Rows) -> Evaluation:
+    def __call__(self, Z: Design, rows: Rows) -> tuple[Array, Array]:
         terms = self.terms(Z, rows)
         leverage = terms.hessians.diagonal * (Z.times(self.root) ** 2).sum(axis=1)
         terms = with_leverage(terms, self.logits(Z, rows), leverage)
-        return Evaluation(*_first_order(Z, terms)[:2], Z.gram(terms.hessians.diagonal))
+        return Z.transposed(terms.residual), Z.gram(terms.hessians.diagonal)
 
 
-def _first_order(Z: Design, terms: Terms) -> Evaluation:
+def _first_order(Z: Design, terms: Terms) -> Derivatives:
     gradient = Z.transposed(terms.residual).ravel()
-    return Evaluation(terms.loss.sum().astype(gradient.dtype), gradient)
+    return Derivatives(terms.loss.sum().astype(gradient.dtype), gradient)
 
 
-def _hessian(Z: Design, hessians: Any, diagonal: Array) -> Array:
-    if isinstance(hessians, ImplicitHessians):
-        whole, (n, K) = Z.whole(), hessians.logits.shape
-        blocks = [
-            matmul(whole.T, (whole[:, :, None] * hessians.row(k)[:, None]).reshape(n, -1))
-            for k in range(K)
-        ]
-        return namespace(*blocks).stack(blocks, axis=1).reshape(-1, blocks[0].shape[1])
+def _hessian(Z: Design, hessians: RowHessians, diagonal: Array) -> Array:
     if isinstance(hessians, DiagonalHessians):
         return Z.gram(diagonal)
-    root = namespace(diagonal).sqrt(hessians.weight)
-    return Z.coupled_gram(diagonal, hessians.p * root[:, None])
+    if isinstance(hessians, SoftmaxHessians):
+        root = namespace(diagonal).sqrt(hessians.weight)
+        return Z.coupled_gram(diagonal, hessians.p * root[:, None])
+    whole, (n, K) = Z.whole(), diagonal.shape  # Any others are known by their products.
+    blocks = []
+    for k in range(K):
+        row = hessians.times(namespace(diagonal).zeros_like(diagonal) + (np.arange(K) == k))
+        blocks.append(matmul(whole.T, (whole[:, :, None] * row[:, None]).reshape(n, -1)))
+    return namespace(*blocks).stack(blocks, axis=1).reshape(-1, blocks[0].shape[1])

@@ -1,25 +1,25 @@
 """The few products that the objective needs of a matrix, whose first column is a constant."""
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array, column_sums, matmul, namespace
-from jaxlogreg._engine.objective import thin
-from jaxlogreg._engine.objective.gram import gram
-from jaxlogreg._linalg import triangle
+from jaxlogreg._common.arrays import Array, DType, column_sums, matmul, namespace
+from jaxlogreg._common.linalg import triangle
+from jaxlogreg._engine.objective import products
+from jaxlogreg._engine.objective.products import gram
 
 
 @functools.cache
-def largest_entry(dtype: Any) -> float:
+def largest_entry(dtype: DType) -> float:
     """Return where entries are capped, so that junk of weight 0 cannot overflow into a NaN."""
     return float(np.finfo(dtype).max) ** 0.45
 
 
 @functools.cache
-def largest_power(dtype: Any) -> float:
+def largest_power(dtype: DType) -> float:
     """Return where powers of entries are capped. A sum this large bounds nothing."""
     return float(np.finfo(dtype).max) ** 0.8
 
@@ -58,13 +58,13 @@ class Whole(NamedTuple):
     matrix: Array
 
     def times(self, point: Array) -> Array:
-        return thin.times(self.matrix, point.astype(self.matrix.dtype, copy=False))
+        return products.times(self.matrix, point.astype(self.matrix.dtype, copy=False))
 
     def transposed(self, values: Array, power: int = 1) -> Array:
         Z = self.matrix if power == 1 else self.matrix * self.matrix
         if power == 4:
             Z = namespace(Z).minimum(Z * Z, largest_power(Z.dtype))
-        return thin.transposed(Z, values).T
+        return products.transposed(Z, values).T
 
     def gram(self, weights: Array) -> Array:
         return gram(self.matrix, weights.astype(self.matrix.dtype, copy=False))
@@ -114,12 +114,12 @@ class Dense(NamedTuple):
 
     scale: Array
     columns: Array
-    centre: Array = None
+    centre: Array | None = None
 
     def times(self, point: Array) -> Array:
         Z, point = self.columns, (point.T * self.scale).T
         intercept = point[0] if self.centre is None else point[0] - self.centre @ point[1:]
-        logits = thin.times(Z, point[1:].astype(Z.dtype, copy=False))
+        logits = products.times(Z, point[1:].astype(Z.dtype, copy=False))
         logits += intercept.astype(Z.dtype)
         if self.centre is not None:
             return logits
@@ -129,7 +129,7 @@ class Dense(NamedTuple):
     def transposed(self, values: Array, power: int = 1) -> Array:
         if power > 1:
             return self.prepared().transposed(values, power)
-        total, rest = column_sums(values), thin.transposed(self.columns, values)
+        total, rest = column_sums(values), products.transposed(self.columns, values)
         if self.centre is not None:
             rest = rest - total.T * self.centre
         return (namespace(rest).concatenate([total.T, rest], axis=-1) * self.scale).T
@@ -154,7 +154,7 @@ class Dense(NamedTuple):
     def whole(self) -> Array:
         X, limit = self.columns, largest_entry(self.columns.dtype)
         xp, scale = namespace(X, self.scale), self.scale.astype(X.dtype, copy=False)
-        if xp is not np:
+        if xp is not np or not isinstance(X, np.ndarray):
             Z = (X * scale[1:]).clip(-limit, limit)
             return xp.concatenate([xp.full((len(Z), 1), scale[0]), Z], axis=1)
         Z = np.empty((len(X), len(scale)), X.dtype, "F" if X.flags.fnc else "C")

@@ -1,36 +1,45 @@
 """The objective at a point: a sum over rows, plus the penalty."""
 
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
-from jaxlogreg._arrays import Array, identity, matmul, namespace
-from jaxlogreg._engine.likelihoods.multinomial import canonical, mean_over
-from jaxlogreg._engine.likelihoods.terms import Likelihood
+from jaxlogreg._common.arrays import Array, absolute, identity, matmul, namespace
+from jaxlogreg._common.linalg import cholesky, triangular_solve
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood
+from jaxlogreg._engine.likelihoods.multinomial import mean_over
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Evaluation, FirthGradient, Gradient, Hessian
-from jaxlogreg._engine.objective.query import AtPoint, Query
-from jaxlogreg._linalg import cholesky, triangular_solve
+from jaxlogreg._engine.objective.derivatives import (
+    Derivatives,
+    FirthGradient,
+    Gradient,
+    Hessian,
+    SecondOrder,
+)
+from jaxlogreg._engine.objective.query import Answer, AtPoint, Query
+from jaxlogreg._engine.penalties.penalty import Penalty
 
 
 class Summable(Protocol):
-    def sum(self, query: Query) -> Any: ...
+    def sum(self, query: Query[Answer]) -> Answer: ...
 
 
 class Objective(NamedTuple):
-    """sum_i w_i loss(logit_i, y_i) + sum_j (l2_j coef_j^2 / 2 + l1_j |coef_j|), in `basis`.
+    """sum_i w_i loss(logit_i, y_i) + sum_j (l2_j coef_j^2 / 2 + kinks_j(coef_j)), in `basis`.
 
     Attributes:
         l2: Shape (d + 1,). Its first entry, the intercept's, is 0. Fits side by side have a
             row each.
-        l1: Likewise, or None. The basis then mixes no columns. The gradient leaves this term out.
+        kinks: Such as an L1 term, with fields of that shape. The basis then mixes no columns. The
+            gradient leaves it out.
     """
 
     likelihood: Likelihood
     basis: Basis
     l2: Array
-    l1: Array = None
+    kinks: Penalty | None = None
 
     @property
     def free(self) -> Array:
@@ -40,9 +49,8 @@ class Objective(NamedTuple):
         return (self.basis.free[:, None] & self.is_present).ravel()
 
     @property
-    def is_present(self) -> Array:
-        """Which logits take part, or None if all do."""
-        return getattr(self.likelihood, "is_present", None)
+    def is_present(self) -> Array | None:
+        return self.likelihood.is_present
 
     @property
     def ridge(self) -> Array:
@@ -55,14 +63,21 @@ class Objective(NamedTuple):
         return self.ridge if self.basis.mix is None else matmul(self.ridge, self.basis.mix**2)
 
     @property
-    def l1_weights(self) -> Array:
-        """The L1 term is sum(l1_weights * |point|)."""
-        return self.spread(self.l1 * self.basis.scale)
+    def point_kinks(self) -> Penalty | None:
+        """The `kinks`, as a penalty on the entries of a point."""
+        if self.kinks is None:
+            return None
+        return jax.tree.map(self.spread, self.kinks.rescaled(self.basis.scale))
+
+    @property
+    def is_smooth(self) -> Array:
+        """Which columns, the intercept first, have no kinks."""
+        return np.ones(self.l2.shape, bool) if self.kinks is None else self.kinks.strength == 0
 
     @property
     def unpenalised(self) -> Array:
-        """Which columns, the intercept first, are solved for with no penalty."""
-        return self.basis.free & (self.l2 == 0) & (True if self.l1 is None else self.l1 == 0)
+        """Which columns are solved for with no penalty."""
+        return self.basis.free & (self.l2 == 0) & self.is_smooth
 
     def spread(self, per_column: Array) -> Array:
         """Return a value for each entry of a point."""
@@ -77,8 +92,8 @@ class Objective(NamedTuple):
     def take(self, columns: Array) -> "Objective":
         """Return the objective of the intercept and some columns of X."""
         entries = namespace(columns).append(0, 1 + columns)
-        l1 = None if self.l1 is None else self.l1[..., entries]
-        return Objective(self.likelihood, self.basis.take(columns), self.l2[..., entries], l1)
+        l2, kinks = jax.tree.map(lambda values: values[..., entries], (self.l2, self.kinks))
+        return Objective(self.likelihood, self.basis.take(columns), l2, kinks)
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
@@ -88,49 +103,65 @@ class Objective(NamedTuple):
         return self.basis.from_raw(intercept, coef).ravel() * self.free
 
     @property
-    def is_level(self) -> Array:
+    def is_level(self) -> Array | None:
         """The columns whose K coefficients add up to 0, or None if their sum matters.
 
-        Adding a number to all K changes no probability. Only an L1 term prefers another sum.
+        Adding a number to all K changes no probability. Only kinks prefer another sum.
         """
-        if not self.likelihood.ignores_shift:
-            return None
-        return np.ones(len(self.l2), bool) if self.l1 is None else self.l1 == 0
+        return self.is_smooth if self.likelihood.ignores_shift else None
 
-    def levelled(self, point: Array, is_level: Array = None) -> Array:
+    def levelled(self, point: Array, is_level: Array | None = None) -> Array:
         """Return the point with the same probabilities whose columns that are level add up to 0."""
         if not self.likelihood.ignores_shift:
             return point
-        point, is_level = self.shaped(point), self.is_level if is_level is None else is_level
+        point, is_level = self.shaped(point), self.is_smooth if is_level is None else is_level
         shift = mean_over(point, self.is_present) * is_level[:, None]
         return (point - (shift if self.is_present is None else shift * self.is_present)).ravel()
 
     def estimates(self, point: Array) -> tuple[Array, Array]:
-        """As `to_raw`, with the freedom that several classes leave taken up in a stated way."""
+        """As `to_raw`, but the shortest estimates that have the same probabilities and penalty.
+
+        Adding a number to a row of `coef` changes no probability. Without kinks, it then sums to 0.
+        """
         intercept, coef = self.to_raw(point)
         if not self.likelihood.ignores_shift:
             return intercept, coef
-        l1 = None if self.l1 is None else self.l1[1:]
-        intercept = intercept - mean_over(intercept, self.is_present)
-        return intercept, canonical(coef, l1, self.l2[1:], self.is_present)
+        xp, shift = namespace(coef, self.l2, self.kinks), mean_over(coef, self.is_present)[:, 0]
+        is_present = np.ones(coef.shape[1], bool) if self.is_present is None else self.is_present
+        if self.kinks is not None:
+            flat = xp.where(self.l2[1:] == 0, self.kinks.flat_shift(coef, shift, is_present), 0)
+            shift = xp.where(self.is_smooth[1:], shift, flat)
+        return intercept - mean_over(intercept, self.is_present), coef - shift[:, None] * is_present
 
-    def ask(self, source: Summable, kind: type[AtPoint], point: Array, *more: Array) -> Any:
+    def ask(
+        self, source: Summable, kind: type[AtPoint[Answer]], point: Array, *more: Array
+    ) -> Answer:
         """Return the source's answer to a query of this kind at `point`."""
         return source.sum(kind(self.basis, self.likelihood, point, *more))
 
-    def with_gradient(self, source: Summable, point: Array) -> Evaluation:
+    def with_gradient(self, source: Summable, point: Array) -> Derivatives:
         if self.likelihood.has_firth_penalty:
-            return Evaluation(*self.with_hessian(source, point)[:2])
+            return Derivatives(*self.with_hessian(source, point)[:2])
         return self.complete(point, self.ask(source, Gradient, point))
 
     def with_hessian(
-        self, source: Summable, point: Array, penalty_hessian: Array = None
-    ) -> Evaluation:
+        self, source: Summable, point: Array, penalty_hessian: Array | None = None
+    ) -> SecondOrder:
         """Return the evaluation. A caller that makes many can keep the `penalty_hessian`."""
         total = self.ask(source, Hessian, point)
         if self.likelihood.has_firth_penalty:
             total = self._with_firth_penalty(source, point, total)
-        return self.complete(point, total, penalty_hessian)
+        value, gradient = self.complete(point, Derivatives(total.value, total.gradient))
+        hessian = total.hessian + (
+            self.penalty_hessian() if penalty_hessian is None else penalty_hessian
+        )
+        xp, free = namespace(hessian), self.free
+        if xp is not np or not free.all():
+            # Those held at 0 get no slope and a curvature of their own, so no step moves them.
+            hessian = xp.where(
+                free & free[:, None], hessian, identity(hessian) * (1 + absolute(value))
+            )
+        return SecondOrder(value, gradient, hessian, total.fourth_moments)
 
     def penalty(self, point: Array) -> Array:
         xp = namespace(point, self.l2, self.basis.scale)
@@ -138,7 +169,8 @@ class Objective(NamedTuple):
             total = xp.vdot(self.spread(self.ridge) * point, point) / 2
         else:
             total = (self.l2 * self.basis.centred(self.shaped(point)).T ** 2).sum() / 2
-        return total if self.l1 is None else total + xp.vdot(self.l1_weights, abs(point))
+        kinks = self.point_kinks
+        return total if kinks is None else total + kinks.value(point).sum()
 
     def penalty_gradient(self, point: Array) -> Array:
         """Return that of the smooth terms. It is also their Hessian times the point."""
@@ -156,35 +188,24 @@ class Objective(NamedTuple):
             penalty = xp.kron(penalty, np.eye(K, dtype=penalty.dtype))
         return penalty
 
-    def complete(
-        self, point: Array, total: Evaluation, penalty_hessian: Array = None
-    ) -> Evaluation:
+    def complete(self, point: Array, total: Derivatives) -> Derivatives:
         """Return the whole objective, given the sum over all rows."""
         xp, free = namespace(point, total.value, self.l2, self.basis.scale), self.free
-        are_all_free = xp is np and free.all()
-        value, gradient = (
-            total.value + self.penalty(point),
-            total.gradient + self.penalty_gradient(point),
-        )
-        gradient = gradient if are_all_free else xp.where(free, gradient, 0)
-        if total.hessian is None:
-            return Evaluation(value, gradient)
-        hessian = total.hessian + (
-            self.penalty_hessian() if penalty_hessian is None else penalty_hessian
-        )
-        if not are_all_free:
-            # Those held at 0 get no slope and a curvature of their own, so no step moves them.
-            hessian = xp.where(free & free[:, None], hessian, identity(hessian) * (1 + abs(value)))
-        return Evaluation(value, gradient, hessian, total.fourth_moments)
+        gradient = total.gradient + self.penalty_gradient(point)
+        if xp is not np or not free.all():
+            gradient = xp.where(free, gradient, 0)
+        return Derivatives(total.value + self.penalty(point), gradient)
 
-    def _with_firth_penalty(self, source: Summable, point: Array, plain: Evaluation) -> Evaluation:
+    def _with_firth_penalty(
+        self, source: Summable, point: Array, plain: SecondOrder
+    ) -> SecondOrder:
         """Leverages need the information matrix, so Firth's gradient takes a second pass."""
         xp, (_, scale, free, mix, _) = namespace(point), self.basis
         identity = xp.eye(len(point), dtype=point.dtype)
         lower = cholesky(xp.where(free & free[:, None], plain.hessian, identity))
         root = triangular_solve(lower.T, identity) * free[:, None]
-        adjusted = self.ask(source, FirthGradient, point, root)
+        gradient, hessian = self.ask(source, FirthGradient, point, root)
         # The determinant is that of the caller's own columns.
-        units = xp.where(free, abs(scale if mix is None else scale * xp.diag(mix)), 1)
+        units = xp.where(free, absolute(scale if mix is None else scale * xp.diag(mix)), 1)
         value = plain.value - xp.log(xp.diag(lower)).sum() + xp.log(units).sum()
-        return adjusted._replace(value=value, fourth_moments=plain.fourth_moments)
+        return SecondOrder(value, gradient, hessian, plain.fourth_moments)

@@ -2,13 +2,14 @@
 
 import math
 import operator
-from dataclasses import dataclass
-from typing import Any, ClassVar, dataclass_transform
+from abc import abstractmethod
+from typing import ClassVar, Generic, Self, TypeVar
 
 import jax
 
-from jaxlogreg._arrays import Array, is_constant, matmul, pytree
-from jaxlogreg._engine.likelihoods.terms import Likelihood, Terms
+from jaxlogreg._common.arrays import Array, is_constant, matmul
+from jaxlogreg._common.pytrees import Frozen
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood, Terms
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.rows import Rows
@@ -16,17 +17,17 @@ from jaxlogreg._engine.objective.rows import Rows
 TEMPORARIES = 8  # About how many arrays of the logits' size are alive at once.
 
 
-@dataclass_transform(frozen_default=True)
-@dataclass(frozen=True)
-class Query:
+Answer = TypeVar("Answer")
+
+
+class Query(Frozen, Generic[Answer]):
     """A pytree that maps a block of rows to an answer. A row of weight 0 adds nothing to it.
 
     Attributes:
         basis: The coordinates in which it wants the block's matrix.
         is_quadratic: Whether its work grows with the square of the number of coefficients.
         copies_rows: Whether it needs a matrix as large as the block, such as the squares.
-        is_repeated: Whether a fit asks it often enough to repay compiling it. Such a query
-            has `unmixed`, to be put to the blocks, and `mixed`, to finish their answer.
+        is_repeated: Whether a fit asks it often enough to repay compiling it.
     """
 
     basis: Basis
@@ -34,20 +35,25 @@ class Query:
     copies_rows: ClassVar[bool] = False
     is_repeated: ClassVar[bool] = False
 
-    def __init_subclass__(cls) -> None:
-        pytree(dataclass(frozen=True)(cls))
+    @abstractmethod
+    def __call__(self, Z: Design, rows: Rows) -> Answer:
+        """Return the answer for a block, given its matrix in the `basis`."""
 
-    def __call__(self, Z: Design, rows: Any) -> Any:
-        raise NotImplementedError
-
-    @staticmethod
-    def merge(a: Any, b: Any) -> Any:
+    def merge(self, a: Answer, b: Answer) -> Answer:
         """Return the answer for two blocks together. Zeros are the answer for none."""
         return jax.tree.map(operator.add, a, b)
 
-    def only(self, rows: Any, kept: Array) -> Any:
+    def only(self, rows: Rows, kept: Array) -> Rows:
         """Return a block in which the rows not `kept` add nothing."""
         return rows._replace(weight=rows.weight * kept)
+
+    def unmixed(self) -> Self:
+        """Return the query to put to each block, if the basis's mix can be applied just once."""
+        return self
+
+    def mixed(self, answer: Answer) -> Answer:
+        """Return the answer, given that to the `unmixed` query."""
+        return answer
 
     @property
     def n_logits(self) -> int:
@@ -66,7 +72,7 @@ class Query:
         return max(n_bytes // (8 * (p + TEMPORARIES * K)), min(p, 8 * K) * (4 if K < 1000 else 1))
 
 
-class AtPoint(Query):
+class AtPoint(Query[Answer]):
     """A query about the likelihood at a point. With K logits a row, the point is (p, K), flat."""
 
     likelihood: Likelihood
@@ -81,9 +87,11 @@ class AtPoint(Query):
 
     def in_columns(self, vector: Array) -> Array:
         """Return a vector that gives the same logits without the basis's mix."""
+        assert self.basis.row_mix is not None
         return matmul(self.basis.row_mix, self.shaped(vector)).ravel()
 
     def from_columns(self, slope: Array) -> Array:
+        assert self.basis.row_mix is not None
         return matmul(self.shaped(slope).T, self.basis.row_mix).T.ravel()
 
     def logits(self, Z: Design, rows: Rows) -> Array:

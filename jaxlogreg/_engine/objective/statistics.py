@@ -1,17 +1,16 @@
 """The queries that describe the rows: totals, moments, factors and extremes."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, matmul, namespace
-from jaxlogreg._engine.likelihoods.terms import Likelihood
-from jaxlogreg._engine.objective.design import Design, Whole, largest_power
+from jaxlogreg._common.arrays import Array, absolute, has_tracer, matmul, namespace
+from jaxlogreg._common.linalg import triangle
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood
+from jaxlogreg._engine.objective.design import Dense, Design, Whole, largest_power
 from jaxlogreg._engine.objective.query import AtPoint, Query
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._linalg import triangle
 
 OUTLIER = 100  # Rows further out than this many spreads are pulled in when choosing coordinates.
 
@@ -31,7 +30,7 @@ class Totals(NamedTuple):
         return cls(weight.sum(), by_class, (weight * offset.T).sum(axis=-1), size)
 
 
-class Moments(Query):
+class Moments(Query[tuple[Array, Array]]):
     """Each column's weighted sum, and its weighted sum of squares."""
 
     copies_rows: ClassVar[bool] = True
@@ -40,7 +39,7 @@ class Moments(Query):
         return Z.transposed(rows.weight), Z.transposed(rows.weight, 2)
 
 
-class NotFinite(Query):
+class NotFinite(Query[Array]):
     """NaN if any entry of X is not finite, whatever its row's weight; and otherwise 0."""
 
     def __call__(self, Z: Design, rows: Rows) -> Array:
@@ -48,7 +47,7 @@ class NotFinite(Query):
         return matmul(rows.X.astype(zeros.dtype), zeros).sum()
 
 
-class Distances(Query):
+class Distances(Query[Array]):
     """Each row's squared length, for `per_row`. It is not finite unless the row is.
 
     Traced, it is NaN for just those rows that are not.
@@ -57,10 +56,12 @@ class Distances(Query):
     def block_rows(self, n_bytes: int) -> int:
         return super().block_rows(n_bytes) // 6 + 1  # Its temporaries are as large as the block.
 
-    def __call__(self, Z: Any, rows: Rows) -> Array:
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        units: Array
         if isinstance(Z, Whole):
             squares, units = Z.matrix[:, 1:] ** 2, np.ones(rows.X.shape[1], Z.matrix.dtype)
         else:
+            assert isinstance(Z, Dense)
             dtype = Z.columns.dtype
             squares = (Z.columns if Z.centre is None else Z.columns - Z.centre) ** 2
             units = (Z.scale[1:] ** 2).clip(max=largest_power(dtype)).astype(dtype)
@@ -70,10 +71,10 @@ class Distances(Query):
         return matmul(squares, units)
 
 
-class Gram(Query):
+class Gram(Query[Array]):
     """The weighted sum of z z' over some `columns`, or all, with outlying rows pulled in."""
 
-    columns: Array
+    columns: Array | None
     is_quadratic: ClassVar[bool] = True
 
     def __call__(self, Z: Design, rows: Rows) -> Array:
@@ -81,7 +82,7 @@ class Gram(Query):
         return Z.gram(_pulled_in(Z, rows.weight))
 
 
-class PlainGram(Query):
+class PlainGram(Query[Array]):
     """The weighted sum of z z'."""
 
     is_quadratic: ClassVar[bool] = True
@@ -97,33 +98,32 @@ def _stacked(a: Array, b: Array) -> Array:
 class GramRoot(Gram):
     """R such that R'R is the `Gram`, found without squaring the columns."""
 
-    merge = staticmethod(_stacked)
+    def merge(self, a: Array, b: Array) -> Array:
+        return _stacked(a, b)
 
     def __call__(self, Z: Design, rows: Rows) -> Array:
         Z = (Z if self.columns is None else Z.take(self.columns)).prepared()
         return Z.root(_pulled_in(Z, rows.weight))
 
 
-class HessianRoot(AtPoint):
+class HessianRoot(AtPoint[Array]):
     """R such that R'R is the sum of the logits' blocks of the Hessian, in unmixed columns."""
 
     is_quadratic: ClassVar[bool] = True
-    merge = staticmethod(_stacked)
+
+    def merge(self, a: Array, b: Array) -> Array:
+        return _stacked(a, b)
 
     def __call__(self, Z: Design, rows: Rows) -> Array:
-        curvature = abs(self.terms(Z, rows).hessians.diagonal)
+        curvature = absolute(self.terms(Z, rows).hessians.diagonal)
         Z = Z if self.basis.mix is None else self.basis.unmixed().design(rows.X)
         return Z.root(curvature.reshape(len(curvature), -1).sum(axis=1))
-
-
-def larger(a: Any, b: Any) -> Any:
-    return jax.tree.map(namespace(a, b).maximum, a, b)
 
 
 def _pulled_in(Z: Design, weight: Array) -> Array:
     if not isinstance(Z, Whole):  # A sparse column's scale comes from its stored entries.
         return weight
-    sizes = abs(Z.matrix)
+    sizes = absolute(Z.matrix)
     if isinstance(sizes, np.ndarray) and sizes.max(initial=0) <= OUTLIER:
         return weight
     furthest = sizes.max(axis=1, initial=OUTLIER)

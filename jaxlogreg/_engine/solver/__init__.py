@@ -1,1 +1,1 @@
-"""The loop that minimises an objective, and the caller's own optimizers. Neither sees data."""
+"""The loop that minimises an objective. It sees no data."""

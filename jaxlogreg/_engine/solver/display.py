@@ -4,11 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._common.arrays import Array, Scalar
 
-_line: ContextVar[Any] = ContextVar("line", default=None)
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_line: ContextVar["tqdm | None"] = ContextVar("line", default=None)
 
 
 @contextmanager
@@ -27,7 +30,7 @@ def progress_line() -> Iterator[None]:
             _line.reset(token)
 
 
-def show(step: Array, value: Array) -> None:
+def show(step: Scalar, value: Array) -> None:
     if (line := _line.get()) is not None:
         line.set_description_str(f"step {step}, objective {value:.10g}", refresh=False)
         line.update()

@@ -4,30 +4,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, matmul, namespace, plus_diagonal, select, when
+from jaxlogreg._common.arrays import (
+    Array,
+    Flag,
+    Scalar,
+    absolute,
+    matmul,
+    namespace,
+    plus_diagonal,
+    select,
+    when,
+)
+from jaxlogreg._common.linalg import cholesky, cholesky_solve
 from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.cholesky import Cholesky, factorize
-from jaxlogreg._engine.objective.derivatives import Evaluation
+from jaxlogreg._engine.objective.derivatives import SecondOrder
 from jaxlogreg._engine.objective.design import largest_power
+from jaxlogreg._engine.penalties.penalty import Penalty
 from jaxlogreg._engine.solver import faces, proof
+from jaxlogreg._engine.solver.loop import State
 from jaxlogreg._engine.solver.newton import Step
-from jaxlogreg._engine.solver.state import State
-from jaxlogreg._linalg import cholesky, cholesky_solve
 
 EARLY_STEPS = 15  # Most fits have ended by then.
 FAR = 1e-4  # A relative gap above which a step along a face is damped.
 
 
-class Memory(NamedTuple):
+class ExactMemory(NamedTuple):
     """What carries over from step to step.
 
     Attributes:
         movement: A bound on how far the last step moved any logit.
         decrease: Its relative decrease of the objective.
-        factor: Its Hessian, unless there is an L1 term. A compiled run hands that on.
+        factor: Its Hessian, unless the penalty has kinks. A compiled run hands that on.
     """
 
-    movement: Array
+    movement: Array | float
     decrease: Array
     number: Array
     factor: Cholesky | None = None
@@ -40,61 +51,64 @@ class Exact(NamedTuple):
         tol: The relative objective gap to stop at.
         floor: Added to the objective wherever it serves as a scale. Under complete separation
             the objective tends to 0, and this is what makes the solver give up.
-        l1_weights: None if there is no L1 term. Then `unpenalised` is not needed either.
+        kinks: A penalty on the point. Without one, `unpenalised` is not needed either.
         unpenalised: The coordinates that have no penalty of either kind.
         by_own_curvature: Judge each coordinate's curvature by itself, however small beside the
             objective. That is sound only once separation has been ruled out.
     """
 
-    tol: Array
-    floor: Array
-    l1_weights: Array = None
-    unpenalised: Array = None
+    tol: Scalar
+    floor: Scalar
+    kinks: Penalty | None = None
+    unpenalised: Array | None = None
     by_own_curvature: bool = False
 
-    def start(self, point: Array) -> Memory:
-        xp, memory = namespace(point), Memory(*np.array([np.inf, np.inf, 0], point.dtype))
-        if xp is np or self.l1_weights is not None:
+    def start(self, point: Array) -> ExactMemory:
+        xp, memory = namespace(point), ExactMemory(*np.array([np.inf, np.inf, 0], point.dtype))
+        if xp is np or self.kinks is not None:
             return memory
         nothing = xp.zeros((len(point), len(point)), point.dtype)
         return memory._replace(factor=Cholesky(nothing, point, memory.number))
 
-    def step(self, state: State, evaluation: Evaluation) -> Step:
+    def step(self, state: State, evaluation: SecondOrder) -> Step:
         point, (value, gradient, hessian, fourth_moments) = state.trial, evaluation
-        xp, size = namespace(gradient), abs(value) + self.floor
-        if self.l1_weights is None:
+        xp, size = namespace(gradient), absolute(value) + self.floor
+        if self.kinks is None:
             factor = factorize(hessian, size * (not self.by_own_curvature))
-            change, is_solved = -factor.solve(gradient), np.True_
+            change = -factor.solve(gradient)
+            is_solved: Flag = np.True_
         else:
-            change, is_solved, factor = self._along_faces(state, evaluation, size)
-        slope = xp.vdot(gradient, change) + faces.l1_rise(self.l1_weights, point, point + change)
+            change, is_solved, factor = self._along_faces(state, evaluation, self.kinks, size)
+        slope = xp.vdot(gradient, change) + faces.rise(self.kinks, point, point + change)
         decrease, number = -slope / size, state.memory.number + 1
         if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
-            return Step(change, proof.status(False, False), Memory(np.inf, decrease, number))
+            return Step(change, proof.status(False, False), ExactMemory(np.inf, decrease, number))
         movement = _movement(fourth_moments, change)
         may_end = (movement < proof.SAFE_MOVEMENT) | proof.is_exhausted(decrease)
-        is_regular = when(may_end, factor.is_regular, np.True_)
+        unexamined: Flag = np.True_
+        is_regular = when(may_end, factor.is_regular, unexamined)
         is_close = proof.is_close(self.tol, decrease, movement, state.memory.movement)
         # A flat direction with a slope is only a poor start; one without is the end.
         is_flat = ~is_regular & proof.is_exhausted(decrease)
         status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
         kept = None if state.memory.factor is None else factor
-        return Step(change, status, Memory(movement, decrease, number, kept))
+        return Step(change, status, ExactMemory(movement, decrease, number, kept))
 
     def _along_faces(
-        self, state: State, evaluation: Evaluation, size: Array
-    ) -> tuple[Array, Array, Cholesky]:
+        self, state: State, evaluation: SecondOrder, kinks: Penalty, size: Array
+    ) -> tuple[Array, Flag, Cholesky]:
         """Return the step, whether it is the model's minimum, and the unpenalised block's factor.
 
         The Hessian may be singular. Only that block has to be regular for an optimum to exist.
         """
+        assert self.unpenalised is not None
         point, (_, gradient, hessian, _) = state.trial, evaluation
         xp, eps = namespace(gradient), float(np.finfo(point.dtype).eps)
         whole, is_penalised = factorize(hessian, size), ~self.unpenalised
-        square, slope = whole.unit**2, faces.steepest_slope(point, gradient, self.l1_weights)
+        square, slope = whole.unit**2, kinks.steepest_slope(point, gradient)
         # Far off, a long run in a flat direction would cost many factorisations.
         is_far = xp.vdot(slope, slope / square) > FAR * size
-        caution = is_far * abs(slope).max() / 3 * 0.75**state.memory.number
+        caution = is_far * absolute(slope).max() / 3 * 0.75**state.memory.number
         # Later, damping only keeps rounding error from wandering. But while late steps still gain,
         # a direction that looks flat is merely dwarfed by an outlier.
         may_wander = (state.memory.number < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)
@@ -104,7 +118,7 @@ class Exact(NamedTuple):
         )
         model = _Matrix(plus_diagonal(hessian, damping.astype(point.dtype)), square)
         free, most = xp.ones(len(point), bool), 100 + 2 * len(point)
-        change, _, is_solved, _ = faces.minimum(model, point, gradient, self.l1_weights, free, most)
+        change, _, is_solved, _ = faces.minimum(model, point, gradient, kinks, free, most)
         block = factorize(model.block(self.unpenalised, hessian), size)
         return change, is_solved & ~is_far, block
 
@@ -126,7 +140,7 @@ class _Matrix(NamedTuple):
             return matrix[face].compress(face, axis=1)
         return xp.where(face & face[:, None], matrix, xp.diag(self.filler))
 
-    def solve(self, face: Array, right: Array, products: Array) -> tuple[Array, Array, Array]:
+    def solve(self, face: Array, right: Array, products: Scalar) -> tuple[Array, Array, Scalar]:
         lower = cholesky(self.block(face, self.matrix))
         if len(lower) == len(face):
             x = cholesky_solve(lower, right * face)
@@ -135,7 +149,7 @@ class _Matrix(NamedTuple):
             x[face] = cholesky_solve(lower, right[face])
         return x, self.times(x), products
 
-    def suffices(self, slope: Array, products: Array) -> Array:
+    def suffices(self, slope: Array, products: Scalar) -> Flag:
         return ~namespace(slope).isfinite(slope[0])
 
 
@@ -143,4 +157,6 @@ def _movement(fourth_moments: Array, step: Array) -> Array:
     """Return a bound on how far a step moves the logit of any row that has curvature."""
     xp = namespace(fourth_moments, step)
     is_known = (fourth_moments < largest_power(fourth_moments.dtype)) | (step == 0)
-    return select(is_known.all(), xp.vdot(fourth_moments**0.25, abs(step)), step.dtype.type(np.inf))
+    return select(
+        is_known.all(), xp.vdot(fourth_moments**0.25, absolute(step)), step.dtype.type(np.inf)
+    )

@@ -5,22 +5,34 @@ They are solved roughly at first, and closely at the end (Dembo, Eisenstat and S
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace, select, when
+from jaxlogreg._common.arrays import (
+    Array,
+    Flag,
+    PyTree,
+    Scalar,
+    absolute,
+    has_tracer,
+    namespace,
+    select,
+    when,
+)
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.curvature.blocks import Blocks
-from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients
-from jaxlogreg._engine.curvature.ladder import Rung
+from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients, precondition
+from jaxlogreg._engine.curvature.ladder import InexactMemory, Rung
 from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.penalties.penalty import Penalty
 from jaxlogreg._engine.policy import Ledger, Offer, Plan
 from jaxlogreg._engine.solver import faces, proof
+from jaxlogreg._engine.solver.loop import RUNNING, State
 from jaxlogreg._engine.solver.newton import Step
-from jaxlogreg._engine.solver.state import RUNNING, State
-from jaxlogreg._status import Status
+from jaxlogreg._engine.sources.source import Drawable
+from jaxlogreg.errors import Status
 
 ROUGHLY, CLOSELY = 0.1, 1e-8  # The most and the least of the residual's energy that a solve leaves.
 FORCING = 0.6  # Between those, the relative gap to this power. Convergence is then superlinear.
@@ -36,7 +48,7 @@ class Expansion(NamedTuple):
 
     value: Array
     gradient: Array
-    curved: Any
+    curved: Drawable | None
 
 
 class Hessians(NamedTuple):
@@ -52,35 +64,13 @@ class Hessians(NamedTuple):
         drift: Takes the point where a rung was bought and a step, as `movement` for its rows.
     """
 
-    dtype: Any
-    curved: Callable[[Array], Any]
-    times: Callable[[Any, Array, Array], Array]
-    movement: Callable[[Any, Array, Array], Array]
-    is_flat: Callable[[Any, Array], Array]
-    buy: Callable[[Offer, Callable[[], Any], Array, Array, Array], Rung]
+    dtype: np.dtype
+    curved: Callable[[Array], Drawable]
+    times: Callable[[Drawable, Array, Array], Array]
+    movement: Callable[[Drawable, Array, Array], Array]
+    is_flat: Callable[[Drawable, Array], Array]
+    buy: Callable[[Offer, Callable[[], Drawable], Array, Array, Array], Rung]
     drift: Callable[[Array, Array], Array]
-
-
-class Memory(NamedTuple):
-    """What carries over from step to step.
-
-    Attributes:
-        gap: The last step's estimate of the relative gap before it.
-        stretch: How many times that exceeded the rung's own estimate.
-        near_steps: How many steps have been taken near the optimum.
-    """
-
-    rung: Rung
-    ledger: Ledger
-    gap: Array
-    stretch: Array
-    movement: Array
-    near_steps: Array
-
-    def for_another_fit(self) -> "Memory":
-        """Return it for other penalties, where its rung still helps but proves nothing."""
-        rung = self.rung._replace(is_regular=np.False_)
-        return self._replace(rung=rung, ledger=self.ledger.for_another_fit())
 
 
 class _Position(NamedTuple):
@@ -111,13 +101,13 @@ class _Aim(NamedTuple):
     Attributes:
         is_near: Whether the point is as near the optimum as the rung can tell.
         is_close: Whether the step is solved closely enough to end the fit.
-        damping: Of the diagonal, in the coordinates that have an L1 term.
+        damping: Of the diagonal, in the coordinates that have kinks.
     """
 
     goal: Array
-    most: Array
-    is_near: Array
-    is_close: Array
+    most: Scalar | int
+    is_near: Flag
+    is_close: Flag
     damping: Array
 
 
@@ -126,8 +116,8 @@ class _Change(NamedTuple):
 
     change: Array
     left: Array
-    is_solved: Array
-    products: Array
+    is_solved: Flag
+    products: Scalar
 
 
 class Inexact(NamedTuple):
@@ -143,20 +133,20 @@ class Inexact(NamedTuple):
     plan: Plan
     objective: Objective
     hessians: Hessians
-    tol: Array
-    floor: Array
-    l1_weights: Array
+    tol: Scalar
+    floor: Scalar
+    kinks: Penalty | None
     free: Array
-    may_be_flat: Array
+    may_be_flat: Flag
     is_search: bool
-    last: Memory | None
+    last: InexactMemory | None
     flattest: float
 
-    def start(self, point: Array) -> Memory:
+    def start(self, point: Array) -> InexactMemory:
         unknown, one = point.dtype.type(np.inf), point.dtype.type(1)
         if self.last is not None:
             return self.last._replace(movement=unknown, near_steps=np.int32(0))
-        rung: Any = None
+        rung: PyTree = None
         if has_tracer(point):  # A compiled loop needs the shapes of its rung from the start.
             assert self.plan.offer is not None
             rounded = point.astype(self.hessians.dtype)
@@ -164,19 +154,21 @@ class Inexact(NamedTuple):
             buy = functools.partial(self.hessians.buy, self.plan.offer, rows)
             shapes = jax.eval_shape(buy, rounded, self.free, rounded[0])
             rung = jax.tree.map(jax.numpy.zeros_like, shapes)
-        return Memory(rung, Ledger.first(self.plan, point.dtype), one, one, unknown, np.int32(0))
+        return InexactMemory(
+            rung, Ledger.first(self.plan, point.dtype), one, one, unknown, np.int32(0)
+        )
 
     def step(self, state: State, evaluation: Expansion) -> Step:
-        point, size = state.trial, abs(evaluation.value) + self.floor
+        point, size = state.trial, absolute(evaluation.value) + self.floor
         rounded = point.astype(self.hessians.dtype, copy=False)
-        slope = faces.steepest_slope(point, evaluation.gradient, self.l1_weights)
+        slope = faces.steepest_slope(point, evaluation.gradient, self.kinks)
 
-        def curved() -> Any:
+        def curved() -> Drawable:
             return evaluation.curved or self.hessians.curved(rounded)
 
         if not has_tracer(point):  # Under a trace, one branch cannot use what another has made.
             curved = functools.cache(curved)
-        face = faces.face_at(point, slope, self.l1_weights, self.free)
+        face = faces.face_at(point, slope, self.kinks, self.free)
         memory = self._renewed(state.memory, curved, rounded, face, size)
         at = self._position(memory, point, evaluation.gradient, slope, face, size)
         is_proved, change, memory = self._proved(at, memory)
@@ -184,8 +176,13 @@ class Inexact(NamedTuple):
         return when(~is_proved, lambda: self._solved(at, memory, curved, state), last)
 
     def _renewed(
-        self, memory: Memory, curved: Callable[[], Any], point: Array, face: Array, size: Array
-    ) -> Memory:
+        self,
+        memory: InexactMemory,
+        curved: Callable[[], Drawable],
+        point: Array,
+        face: Array,
+        size: Array,
+    ) -> InexactMemory:
         """Return the memory with a new rung, if that is due."""
         ledger = memory.ledger
         if self.plan.offer is None and not policy.may_buy(self.plan, ledger, self.tol):
@@ -204,13 +201,19 @@ class Inexact(NamedTuple):
         return memory._replace(rung=rung, ledger=ledger, stretch=stretch)
 
     def _position(
-        self, memory: Memory, point: Array, gradient: Array, slope: Array, face: Array, size: Array
+        self,
+        memory: InexactMemory,
+        point: Array,
+        gradient: Array,
+        slope: Array,
+        face: Array,
+        size: Array,
     ) -> _Position:
         xp, rung = namespace(point), memory.rung
-        unit = abs(slope).max() + np.finfo(point.dtype).tiny
+        unit = absolute(slope).max() + np.finfo(point.dtype).tiny
         slope = rung.level(slope)
         right = (slope / -unit).astype(self.hessians.dtype, copy=False)
-        guess = self._on(face, rung, None).precondition(right)
+        guess = precondition(rung.curvature, _unless_all(face), right)
         energy = xp.vdot(right, guess)
         gap = energy * unit / size * unit / 2
         estimate = gap * memory.stretch / self.tol
@@ -227,12 +230,12 @@ class Inexact(NamedTuple):
             excess = xp.maximum(excess, select(needs_certificate, shortfall, excess))
         return _Position(point, gradient, size, unit, right, guess, energy, gap, excess)
 
-    def _proves_by_hessian(self, memory: Memory) -> bool:
-        is_whole = memory.ledger.offer.rung == "whole" and self.l1_weights is None
+    def _proves_by_hessian(self, memory: InexactMemory) -> bool:
+        is_whole = memory.ledger.offer.rung == "whole" and self.kinks is None
         is_mixed = self.objective.basis.mix is not None
         return is_whole and (self.plan.needs_hessian or self.plan.samples is not None or is_mixed)
 
-    def _proved(self, at: _Position, memory: Memory) -> tuple[Array, Array, Memory]:
+    def _proved(self, at: _Position, memory: InexactMemory) -> tuple[Array, Array, InexactMemory]:
         """Return whether the fit has ended, and its last step."""
         xp, rung, is_small = namespace(at.point), memory.rung, at.excess <= 1
         if self.is_search:
@@ -260,7 +263,7 @@ class Inexact(NamedTuple):
         return self.tol.dtype == self.hessians.dtype and not self.is_search
 
     def _solved(
-        self, at: _Position, memory: Memory, curved: Callable[[], Any], state: State
+        self, at: _Position, memory: InexactMemory, curved: Callable[[], Drawable], state: State
     ) -> Step:
         xp, point, aim = namespace(at.point), at.point, self._aim(at, memory, state.n_iter)
         rounded = point.astype(self.hessians.dtype, copy=False)
@@ -269,12 +272,12 @@ class Inexact(NamedTuple):
             times = functools.partial(self.hessians.times, curved(), rounded)
             return self._on(self.free, memory.rung, times)
 
-        if self.l1_weights is None:
+        if self.kinks is None:
             solved = self._smooth_change(at, aim, memory, hessian, state)
         else:
-            solved = self._change_along_faces(at, aim, memory.rung, hessian())
+            solved = self._change_along_faces(at, aim, self.kinks, memory.rung, hessian())
         change, left, _, products = solved
-        rise = faces.l1_rise(self.l1_weights, point, point + change)
+        rise = faces.rise(self.kinks, point, point + change)
         gap = -(xp.vdot(at.gradient, change) + rise) / at.size / 2
         contraction = (left / at.energy).astype(point.dtype)
         after = gap * xp.maximum(contraction, gap)
@@ -295,10 +298,12 @@ class Inexact(NamedTuple):
         goes_on &= self._has_exact_products | (memory.near_steps < PATIENCE)
         status = select(goes_on | (status != RUNNING.value), status, np.int32(Status.STALLED))
         stretch = xp.clip(gap / at.gap, 1, proof.SLACK)
-        memory = Memory(memory.rung, ledger, at.gap, stretch, movement, memory.near_steps + is_near)
+        memory = InexactMemory(
+            memory.rung, ledger, at.gap, stretch, movement, memory.near_steps + is_near
+        )
         return Step(change, status, memory, products)
 
-    def _aim(self, at: _Position, memory: Memory, n_iter: Array) -> _Aim:
+    def _aim(self, at: _Position, memory: InexactMemory, n_iter: Scalar) -> _Aim:
         xp, dtype = namespace(at.point), at.point.dtype
         eps, rigour = float(np.finfo(dtype).eps), policy.rigour(self.plan, n_iter)
         is_near = at.gap <= xp.maximum(
@@ -311,7 +316,7 @@ class Inexact(NamedTuple):
         share = xp.maximum(rigour * xp.clip(wanted, forcing, ROUGHLY), CLOSELY)
         share = select(is_close, dtype.type(CLOSELY), share)
         most = select(is_close, MOST_PRODUCTS, policy.most_products(memory.ledger))
-        # A face of the L1 term may be flat. The damping fades as the optimum nears.
+        # A face of the penalty may be flat. The damping fades as the optimum nears.
         # In a step that may end the fit it would hide a long way to go, and so is next to none.
         damping = select(is_close, eps**0.8, rigour * xp.clip(at.gap, 1e-24, 1e-4) ** 0.5)
         return _Aim((share * at.energy).astype(at.energy.dtype), most, is_near, is_close, damping)
@@ -320,14 +325,14 @@ class Inexact(NamedTuple):
         self,
         at: _Position,
         aim: _Aim,
-        memory: Memory,
+        memory: InexactMemory,
         hessian: Callable[[], ConjugateGradients],
         state: State,
     ) -> _Change:
         def solved() -> _Change:
             end = hessian().approach(at.right, aim.goal, aim.most, at.guess)
             left = end.energy.sum()  # It is negative where the model has no minimum.
-            return _Change(end.x * at.unit, abs(left), left <= aim.goal, end.products)
+            return _Change(end.x * at.unit, absolute(left), left <= aim.goal, end.products)
 
         ledger = memory.ledger
         if not ledger.offer.is_trusted or at.point.dtype != self.hessians.dtype:
@@ -339,12 +344,12 @@ class Inexact(NamedTuple):
         )
 
     def _change_along_faces(
-        self, at: _Position, aim: _Aim, rung: Rung, hessian: ConjugateGradients
+        self, at: _Position, aim: _Aim, kinks: Penalty, rung: Rung, hessian: ConjugateGradients
     ) -> _Change:
-        damping = (aim.damping * rung.diagonal * (self.l1_weights > 0)).astype(self.hessians.dtype)
+        damping = (aim.damping * rung.diagonal * (kinks.strength > 0)).astype(self.hessians.dtype)
         model = _Products(hessian, damping, at.unit, aim.goal, aim.most)
         change, slope, is_final, products = faces.minimum(
-            model, at.point, at.gradient, self.l1_weights, self.free, MOST_GUESSES
+            model, at.point, at.gradient, kinks, self.free, MOST_GUESSES
         )
         return _Change(change, model.energy(slope), is_final & (products < aim.most), products)
 
@@ -352,11 +357,11 @@ class Inexact(NamedTuple):
         self,
         at: _Position,
         aim: _Aim,
-        memory: Memory,
+        memory: InexactMemory,
         solved: _Change,
         decrease: Array,
         movement: Array,
-    ) -> tuple[Array, Array, Array]:
+    ) -> tuple[Scalar, Array, Flag]:
         """Return a step's status, how far it moves a logit, and whether it counts as near."""
         xp, point, rung = namespace(at.point), at.point, memory.rung
         eps = float(np.finfo(point.dtype).eps)
@@ -377,7 +382,9 @@ class Inexact(NamedTuple):
         status = proof.status(is_optimum & ~is_stale, is_flat)
         return status, movement, aim.is_near & (of_light**4 <= tol)
 
-    def _movement(self, memory: Memory, rows: Any, point: Array, change: Array) -> Array:
+    def _movement(
+        self, memory: InexactMemory, rows: Drawable, point: Array, change: Array
+    ) -> Array:
         """Return the most that a step moves any logit; infinity if a direction may be flat."""
         movement = self.hessians.movement(rows, point, change)
         if not self.plan.request.n_unpenalised:
@@ -387,10 +394,14 @@ class Inexact(NamedTuple):
             is_flat |= ~memory.rung.is_regular  # Newton's method will decide.
         return select(is_flat, point.dtype.type(np.inf), movement)
 
-    def _on(self, face: Array, rung: Rung, times: Any) -> ConjugateGradients:
-        is_everything = isinstance(face, np.ndarray) and face.all()
+    def _on(self, face: Array, rung: Rung, times: Callable[[Array], Array]) -> ConjugateGradients:
+
         blocks = Blocks(self.plan.shape.n_logits if self.plan.in_lanes else 1)
-        return ConjugateGradients(times, rung.curvature, None if is_everything else face, blocks)
+        return ConjugateGradients(times, rung.curvature, _unless_all(face), blocks)
+
+
+def _unless_all(face: Array) -> Array | None:
+    return None if isinstance(face, np.ndarray) and face.all() else face
 
 
 def _corrected(at: _Position, rung: Rung, state: State) -> Array:
@@ -412,17 +423,17 @@ class _Products(NamedTuple):
     damping: Array
     unit: Array
     goal: Array
-    most: Array
+    most: Scalar | int
 
     @property
     def blocks(self) -> Blocks:
         return self.hessian.blocks
 
     def times(self, vector: Array) -> Array:
-        size = abs(vector).max() + np.finfo(vector.dtype).tiny
+        size = absolute(vector).max() + np.finfo(vector.dtype).tiny
         return self._damped(self._rounded(vector, size)) * size
 
-    def solve(self, face: Array, right: Array, products: Array) -> tuple[Array, Array, Array]:
+    def solve(self, face: Array, right: Array, products: Scalar) -> tuple[Array, Array, Scalar]:
         hessian, right = (
             self.hessian._replace(times=self._damped, active=face),
             self._rounded(right, self.unit),
@@ -434,7 +445,7 @@ class _Products(NamedTuple):
         slope = self._rounded(slope, self.unit)
         return namespace(slope).vdot(slope, self.hessian.precondition(slope))
 
-    def suffices(self, slope: Array, products: Array) -> Array:
+    def suffices(self, slope: Array, products: Scalar) -> Flag:
         return (products >= self.most) | ~(self.energy(slope) > self.goal)
 
     def _damped(self, vector: Array) -> Array:

@@ -1,18 +1,95 @@
 """The loop that runs every solver: in Python on the host, and compiled wherever it is traced."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import Array, has_tracer, namespace, select
+from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, has_tracer, namespace, select
+from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.curvature.ladder import InexactMemory
+from jaxlogreg._engine.policy import Offer
 from jaxlogreg._engine.solver import display
-from jaxlogreg._engine.solver.state import RUNNING, Solver, State
+from jaxlogreg.errors import Status
 
 HISTORY = 128  # Values that a compiled loop has room for.
 
-Evaluate = Callable[[Array], Any]
+
+class FirstOrder(Protocol):
+    """The objective at a point. A solver may need more, such as a Hessian."""
+
+    @property
+    def value(self) -> Array: ...
+
+    @property
+    def gradient(self) -> Array: ...
+
+
+Evaluate = Callable[[Array], FirstOrder]
+
+
+RUNNING = Status.MAX_ITER  # What the status would be if the driver stopped now.
+
+
+def is_retryable(status: Scalar) -> Flag:
+    """Return whether a run failed in a way that a more careful one may mend."""
+    return (status > RUNNING.value) & (status <= Status.STALLED.value)
+
+
+class State(NamedTuple):
+    """A solver between two evaluations.
+
+    Attributes:
+        point: The best point so far, with the objective's `value` and `gradient` there.
+        trial: The point to evaluate next.
+        n_iter: Steps accepted; one fewer until the start has been evaluated.
+        rejected: Trials refused since the last accepted one.
+        passes: Evaluations and products made so far.
+        memory: Whatever else the solver keeps.
+    """
+
+    point: Array
+    value: Array
+    gradient: Array
+    trial: Array
+    n_iter: Scalar
+    rejected: Scalar
+    status: Scalar
+    passes: Scalar
+    memory: PyTree
+
+    @classmethod
+    def at(cls, point: Array, memory: PyTree) -> "State":
+        xp = namespace(point)
+        value, zero = xp.asarray(np.inf, point.dtype), xp.zeros_like(point)
+        none = np.int32(0)
+        return cls(point, value, zero, point, np.int32(-1), none, np.int32(RUNNING), none, memory)
+
+    def accept(
+        self, evaluation: FirstOrder, trial: Array, status: Scalar, memory: PyTree
+    ) -> "State":
+        """Return the state moved to the point just evaluated."""
+        return State(
+            point=self.trial,
+            value=evaluation.value,
+            gradient=evaluation.gradient,
+            trial=trial,
+            n_iter=self.n_iter + 1,
+            rejected=np.int32(0),
+            status=namespace(status).int32(status),
+            passes=self.passes + 1,
+            memory=memory,
+        )
+
+
+class Solver(Protocol):
+    """A pytree whose numbers are leaves, so that changing one compiles nothing."""
+
+    def init(self, point: Array) -> State: ...
+
+    def update(self, state: State, evaluation: Any) -> State:
+        """Return the next state, given the evaluation at `state.trial`."""
 
 
 class Progress(NamedTuple):
@@ -30,16 +107,16 @@ class Progress(NamedTuple):
     point: Array
     value: Array
     step: Array
-    n_iter: Array
-    status: Array
+    n_iter: Scalar
+    status: Scalar
     history: Array
-    passes: Array
-    offer: Any = None
-    memory: Any = None
-    curvature: Any = None
+    passes: Scalar
+    offer: Offer | None = None
+    memory: InexactMemory | None = None
+    curvature: Curvature | None = None
 
     @classmethod
-    def at(cls, point: Array, status: Array = RUNNING) -> "Progress":
+    def at(cls, point: Array, status: Scalar | int = RUNNING) -> "Progress":
         xp = namespace(point, status)
         history = xp.full(HISTORY if has_tracer(point, status) else 0, np.nan, point.dtype)
         value = xp.asarray(np.inf, point.dtype)
@@ -71,7 +148,12 @@ class Progress(NamedTuple):
 
 
 def iterate(
-    solver: Solver, evaluate: Evaluate, state: State, history: Array, limit: Array, first: Array = 0
+    solver: Solver,
+    evaluate: Evaluate,
+    state: State,
+    history: Array,
+    limit: Scalar | int,
+    first: Scalar | int = 0,
 ) -> tuple[State, Array]:
     """Return the state and the history once the solver stops, or reaches step `limit`.
 
@@ -98,5 +180,5 @@ def iterate(
     return carry
 
 
-def goes_on(state: State, limit: Array) -> Array:
+def goes_on(state: State, limit: Scalar | int) -> Flag:
     return (state.status == RUNNING.value) & (state.n_iter < limit)

@@ -7,11 +7,11 @@ least diag(m), as an L2 penalty makes it, a gradient g leaves a gap of at most s
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, namespace, select
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace, select
 from jaxlogreg._engine.curvature.ladder import FLATTEST, Rung
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.solver.state import RUNNING
-from jaxlogreg._status import Status
+from jaxlogreg._engine.solver.loop import RUNNING
+from jaxlogreg.errors import Status
 
 SAFE_MOVEMENT = 0.05  # Well short of 1, to leave room for an inexact Hessian.
 LIGHT = 1e-4  # Of the heaviest class's curvature.
@@ -23,7 +23,7 @@ def is_exhausted(decrease: Array) -> Array:
     return decrease <= 100 * np.finfo(decrease.dtype).eps
 
 
-def is_close(tol: Array, decrease: Array, movement: Array, before: Array) -> Array:
+def is_close(tol: Scalar, decrease: Array, movement: Array, before: Array | float) -> Array:
     """Return whether a Newton step is the last, given its movement and that of the one before."""
     # Steps shrink quadratically until they are nothing but rounding error.
     at_rounding = is_exhausted(decrease) & (movement > before / 2)
@@ -31,7 +31,7 @@ def is_close(tol: Array, decrease: Array, movement: Array, before: Array) -> Arr
     return (movement < SAFE_MOVEMENT) & (at_rounding | (movement**4 <= tol + least))
 
 
-def status(is_optimum: Array, is_flat: Array) -> Array:
+def status(is_optimum: Flag | bool, is_flat: Flag | bool) -> Scalar:
     running = select(is_flat, np.int32(Status.SINGULAR), np.int32(RUNNING))
     return select(is_optimum, np.int32(Status.CONVERGED), running)
 
@@ -45,12 +45,12 @@ def intercept_errors(
     """
     xp, K = namespace(point, slope), len(point) // len(objective.basis.scale)
     is_light = rung.diagonal[:K] < LIGHT * rung.diagonal[:K].max()
-    drift = xp.minimum(abs(point[:K] - rung.point[:K]), 30) * is_light
-    return abs(slope[:K]) / rung.diagonal[:K] * xp.exp(drift), is_light
+    drift = xp.minimum(absolute(point[:K] - rung.point[:K]), 30) * is_light
+    return absolute(slope[:K]) / rung.diagonal[:K] * xp.exp(drift), is_light
 
 
 def shortfall(
-    objective: Objective, rung: Rung, point: Array, slope: Array, size: Array, tol: Array
+    objective: Objective, rung: Rung, point: Array, slope: Array, size: Array, tol: Scalar
 ) -> Array:
     """Return how many times too large the slope's square is to certify a penalised optimum.
 
@@ -63,19 +63,19 @@ def shortfall(
     K, diagonal = len(point) // p, rung.diagonal.reshape(p, -1)
     ridge = objective.spread(objective.ridge).reshape(p, K)[1:]
     of_intercepts, _ = intercept_errors(objective, rung, point, slope)
-    slope = abs(slope).reshape(p, K)
+    slope = absolute(slope).reshape(p, K)
     allowed = SLACK * tol
-    if objective.l1 is None:
+    if objective.kinks is None:
         error, units = slope[1:] / ridge, objective.basis.scale[1:, None]
     else:
-        is_ridge = (ridge > 0) & (objective.l1_weights.reshape(p, K)[1:] == 0)
+        is_ridge = (ridge > 0) & objective.spread(objective.is_smooth).reshape(p, K)[1:]
         error = slope[1:] / xp.where(
             is_ridge, ridge, xp.maximum(ridge, diagonal[1:] * rung.flattest)
         )
         units = objective.basis.scale[1:, None] * is_ridge
     bound = (xp.vdot(error, slope[1:]) + xp.vdot(of_intercepts, slope[0]) / FLATTEST) / 2
     worst = (units * error).max(initial=0)
-    largest = (units * abs(point.reshape(p, K)[1:])).max(initial=np.finfo(point.dtype).tiny)
+    largest = (units * absolute(point.reshape(p, K)[1:])).max(initial=np.finfo(point.dtype).tiny)
 
     relative = xp.maximum(worst / largest, 10 * of_intercepts.max())
     return xp.maximum(bound / size, relative**2) / allowed

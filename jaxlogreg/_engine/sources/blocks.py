@@ -1,14 +1,13 @@
 """A compiled loop over blocks of rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlogreg._arrays import Array
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._common.arrays import Array, Scalar
+from jaxlogreg._engine.objective.query import Answer, Query
 
 # XLA copies a block before it multiplies. This much stays in the L2 cache for both products.
 CPU_BLOCK_BYTES = 240_000
@@ -23,7 +22,7 @@ def block_rows(query: Query, n_bytes: int) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-def merged_blocks(query: Query, answer: Callable[[Array], Any], count: Array) -> Any:
+def merged_blocks(query: Query[Answer], answer: Callable[[Array], Answer], count: Scalar) -> Answer:
     """Return the query's answer for `count` blocks, given that for each by its index."""
     once = jax.jit(answer)  # So that it is traced only once.
     index = jnp.zeros((), jnp.result_type(count))

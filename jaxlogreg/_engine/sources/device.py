@@ -12,27 +12,27 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxlogreg._arrays import Array, compiled, has_tracer, to_host
+from jaxlogreg._common.arrays import Array, DType, PyTree, Tree, compiled, has_tracer, to_host
+from jaxlogreg._common.lanes import pooled, vmapped
+from jaxlogreg._common.pytrees import STATIC
+from jaxlogreg._engine.likelihoods.likelihood import RowHessians
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import EachHessian, Evaluation, Gradient
+from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
 from jaxlogreg._engine.objective.design import Design, Whole
-from jaxlogreg._engine.objective.lanes import pooled
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
 from jaxlogreg._engine.objective.statistics import Distances, NotFinite
 from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows
 from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
-from jaxlogreg._lanes import vmapped
 
 # A card wants few, large blocks: a quarter of X, counted in float64, but within these limits.
 GPU_BLOCK_BYTES = 2**27, 2**30
 SMALL_BYTES = 2**20
 CHUNK_ENTRIES = 2**21
-STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -50,9 +50,9 @@ class Device(Resident):
     rows: Rows
     platform: str = field(default="cpu", metadata=STATIC)
     place: str = field(default="cpu", metadata=STATIC)
-    mesh: Any = field(default=None, metadata=STATIC)
+    mesh: Mesh | AbstractMesh | None = field(default=None, metadata=STATIC)
     axes: tuple[str, ...] = field(default=(), metadata=STATIC)
-    dtype: Any = field(default=None, metadata=STATIC)
+    dtype: DType | None = field(default=None, metadata=STATIC)
     small_bytes: int = field(default=SMALL_BYTES, metadata=STATIC)
     is_design: bool = field(default=False, metadata=STATIC)
 
@@ -61,21 +61,21 @@ class Device(Resident):
         return Traits(traceable=True, divided=self.mesh is not None, narrow=self._is_narrow)
 
     @compiled()
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         return self._reduced(Device._sum, query)
 
-    def sum_at_once(self, query: Query) -> Any:
+    def sum_at_once(self, query: Query[Answer]) -> Answer:
         """As `sum`, in one block. Its derivative in X then costs one pass, not one a block."""
 
-        def local(shard: Device, query: Query) -> Any:
+        def local(shard: Device, query: Query[Answer]) -> Answer:
             return query(shard._design(query, shard.rows), shard.rows)
 
         return self._reduced(local, query)
 
-    def per_row(self, query: Query) -> Any:
+    def per_row(self, query: Query[Answer]) -> Answer:
         return self._on_shards(Device._per_row, query, PartitionSpec(self.axes))
 
-    def expand(self, query: Gradient) -> tuple[Evaluation, "Device | None"]:
+    def expand(self, query: Gradient) -> tuple[Derivatives, "Device | None"]:
         if self.mesh is not None:
             return self.sum(query), None
 
@@ -130,7 +130,7 @@ class Device(Resident):
     def with_columns(self, X: Array) -> "Device":
         return self.replace(X=X)
 
-    def replace(self, **vectors: Any) -> "Device":
+    def replace(self, **vectors: Array) -> "Device":
         return dataclasses.replace(self, rows=self.rows._replace(**vectors))
 
     def in_float32(self, basis: Basis) -> "Device":
@@ -186,31 +186,31 @@ class Device(Resident):
 
         return jax.tree.map(cut, self.rows)
 
-    def _sum(self, query: Query) -> Any:
+    def _sum(self, query: Query[Answer]) -> Answer:
         return self._pass(_total, query)[0]
 
-    def _per_row(self, query: Query) -> Any:
+    def _per_row(self, query: Query[Answer]) -> Answer:
         return self._pass(_entries, query)[1]
 
-    def _pass(self, answer: "Answer", query: Query) -> tuple[Any, Any]:
+    def _pass(self, answer: "_OfBlock", query: Query) -> tuple[PyTree, PyTree]:
         """Return the total, and the entries for each row, that `answer` gives."""
         if self.platform == "cpu" or not query.is_thin:
             return self._in_blocks(answer, query)
 
         # A card centres the rows as it multiplies them by a vector, and so needs no blocks.
         @custom_vmap
-        def at_once(source: Device, query: Query) -> tuple[Any, Any]:
+        def at_once(source: Device, query: Query) -> tuple[PyTree, PyTree]:
             return answer(query, source._design(query, source.rows), source.rows, True)
 
         @at_once.def_vmap
-        def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        def _(lanes: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
             return vmapped(
                 lambda source, query: source._in_blocks(answer, query), batched, arguments
             )
 
         return at_once(self, query)
 
-    def _in_blocks(self, answer: "Answer", query: Any) -> tuple[Any, Any]:
+    def _in_blocks(self, answer: "_OfBlock", query: Query) -> tuple[PyTree, PyTree]:
         """The last block steps back to stay inside X, so `answer` is told which rows are new in it.
 
         That block goes first, and the one before then writes over its entries for the others.
@@ -224,13 +224,13 @@ class Device(Resident):
         count = -(-n // size)
 
         @jax.jit  # So that it is traced only once.
-        def of_block(done: Array) -> tuple[Array, Any, Any]:
+        def of_block(done: Array) -> tuple[Array, PyTree, PyTree]:
             first = (count - 1 - done) * size
             start = jnp.minimum(first, n - size)
             rows, is_new = self._block(start, size), start + jnp.arange(size) >= first
             return start, *answer(query, self._design(query, rows), rows, is_new)
 
-        def add(done: Array, found: tuple[Any, Any]) -> tuple[Any, Any]:
+        def add(done: Array, found: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             start, total, entries = of_block(done)
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
             merged = None if total is None else query.merge(found[0], total)
@@ -240,11 +240,13 @@ class Device(Resident):
         empty = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), entries)
         return lax.fori_loop(0, count, add, (jax.tree.map(jnp.zeros_like, total), empty))
 
-    def _on_shards(self, local: Callable[["Device", Any], Any], argument: Any, out: Any) -> Any:
+    def _on_shards(
+        self, local: Callable[["Device", Tree], Answer], argument: Tree, out: PartitionSpec
+    ) -> Answer:
         if self.mesh is None:
             return local(self, argument)
 
-        def on_shard(rows: Rows, argument: Any) -> Any:
+        def on_shard(rows: Rows, argument: Tree) -> Answer:
             return local(dataclasses.replace(self, rows=rows, mesh=None), argument)
 
         specs = PartitionSpec(self.axes), PartitionSpec()
@@ -253,39 +255,50 @@ class Device(Resident):
         )
         return mapped(self.rows, argument)
 
-    def _gathered(self, local: Callable[["Device", Any], Any], argument: Any) -> Any:
-        def gather(shard: Device, argument: Any) -> Any:
+    def _gathered(self, local: Callable[["Device", Tree], Answer], argument: Tree) -> Answer:
+        def gather(shard: Device, argument: Tree) -> Answer:
             return lax.all_gather(local(shard, argument), self.axes, tiled=True)
 
         return self._on_shards(local if self.mesh is None else gather, argument, PartitionSpec())
 
-    def _reduced(self, local: Callable[["Device", Query], Any], query: Query) -> Any:
-        def reduce(shard: Device, query: Query) -> Any:
+    def _reduced(
+        self, local: Callable[["Device", Query[Answer]], Answer], query: Query[Answer]
+    ) -> Answer:
+        def reduce(shard: Device, query: Query[Answer]) -> Answer:
             flat, unflatten = ravel_pytree(local(shard, query))
-            if query.merge is Query.merge:
+            if type(query).merge is Query.merge:
                 return unflatten(lax.psum(flat, self.axes))
             return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
 
         return self._on_shards(local if self.mesh is None else reduce, query, PartitionSpec())
 
 
-Answer = Callable[[Any, Design, Rows, Array], tuple[Any, Any]]
+_OfBlock = Callable[[Any, Design, Rows, Array | bool], tuple[PyTree, PyTree]]
 """Takes a query, some rows, and which of them count. Returns a total, and an entry for each row."""
 
 
-def _total(query: Query, Z: Design, rows: Rows, is_new: Array) -> tuple[Any, None]:
-    return query(Z, rows if is_new is True else query.only(rows, is_new)), None
+def _total(
+    query: Query[Answer], Z: Design, rows: Rows, is_new: Array | bool
+) -> tuple[Answer, None]:
+    return query(Z, rows if isinstance(is_new, bool) else query.only(rows, is_new)), None
 
 
-def _entries(query: Query, Z: Design, rows: Rows, is_new: Array) -> tuple[None, Any]:
+def _entries(
+    query: Query[Answer], Z: Design, rows: Rows, is_new: Array | bool
+) -> tuple[None, Answer]:
     return None, query(Z, rows)
 
 
-def _expanded(query: Gradient, Z: Design, rows: Rows, is_new: Array) -> tuple[Evaluation, Any]:
-    total, curved = query.expanded(Z, query.only(rows, is_new))
+def _expanded(
+    query: Gradient, Z: Design, rows: Rows, is_new: Array | bool
+) -> tuple[Derivatives, RowHessians]:
+    total, curved = query.expanded(
+        Z, rows if isinstance(is_new, bool) else query.only(rows, is_new)
+    )
     return total, curved.hessians
 
 
-def row_shards(array: jax.Array) -> list[jax.Array]:
+def row_shards(array: Array) -> list[jax.Array]:
+    assert isinstance(array, jax.Array)
     by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
     return [by_start[start] for start in sorted(by_start)]

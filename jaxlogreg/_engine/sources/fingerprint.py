@@ -9,8 +9,9 @@ import zlib
 
 import numpy as np
 
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.threads import in_threads, shares
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.sources.threads import in_threads, shares
 
 BLOCK = 2**16  # Entries hashed at a time: 512 kB, so that the temporaries stay in the L2 cache.
 
@@ -39,17 +40,17 @@ def _keys(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | 1
 
 
-def label_numbers(y: np.ndarray) -> np.ndarray:
+def label_numbers(y: Array) -> np.ndarray:
     """Return labels as numbers that stand for them, before the classes are known."""
     if y.dtype.kind in "biuf":
-        return y.astype(np.float64, copy=False)
+        return np.asarray(y, np.float64)
     texts, which = np.unique(y.astype(str), return_inverse=True)
     return np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], float)[which]
 
 
-def _folded(values: np.ndarray) -> np.ndarray:
+def _folded(values: Array) -> np.ndarray:
     """Return each number's bits, the upper half folded into the lower for a product to spread."""
-    bits = values.astype(np.float64, copy=False).view(np.uint64)
+    bits = np.asarray(values, np.float64).view(np.uint64)
     folded = bits >> 32
     folded ^= bits
     return folded

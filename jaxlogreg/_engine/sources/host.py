@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxlogreg._arrays import Array, cast, is_constant
+from jaxlogreg._common.arrays import Array, Flag, cast, is_constant
+from jaxlogreg._common.threads import in_threads, shares
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import Dense, Design, Whole, largest_entry
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.finite import require_finite_rows
@@ -17,7 +17,6 @@ from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.segments import Segments
 from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
-from jaxlogreg._engine.sources.threads import in_threads, shares
 
 # A block's second product reads it from the cache. With smaller ones, threads wait for the GIL.
 BLOCK_BYTES = 4 * 2**20
@@ -26,7 +25,7 @@ LEAST_SHARED = 2**20  # Work, in entries read, below which a second thread costs
 LOGIT_WORK = 20  # A logit takes about as long as reading so many entries.
 FEW_ENTRIES = 2**16  # Such a table is kept in its last coordinates, since calls are its whole cost.
 
-Designer = Callable[[np.ndarray], Design]
+Designer = Callable[[Array], Design]
 
 
 class Host(InMemory):
@@ -41,6 +40,7 @@ class Host(InMemory):
         self, rows: Rows, names: Sequence[str] | None = None, designer: Designer | None = None
     ) -> None:
         self.rows, self._names, self._designer = rows, names, designer
+        self._X = np.asarray(rows.X)
         self.traits = Traits(narrow=rows.X.dtype == np.float32)
         self._is_finite = False
         self._basis: Basis | None = None
@@ -48,11 +48,11 @@ class Host(InMemory):
         self._in_float32: tuple[Array, Host] | None = None  # With the scale that it is for.
         self._float32_copies: list[tuple[Array, np.ndarray]] = []  # At most one, likewise.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Leave the copies and blocks out of a pickle."""
         return Host, (self.rows, self._names)
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         # Beside a float32 copy, the passes left are too few to repay compiling.
         is_plain = self._designer is None and not self._float32_copies
         if query.is_repeated and is_plain and (segments := self._segments) is not None:
@@ -87,14 +87,14 @@ class Host(InMemory):
         return Sample(self.rows, importance(self.rows, distances)).draw(size)
 
     def columns(self, index: Array) -> "Host":
-        X, result = self.rows.X, np.empty((self.shape[0], len(index)), self.rows.X.dtype)
+        X, result = self._X, np.empty((self.shape[0], len(index)), self._X.dtype)
         self._in_slices(lambda rows: X[rows].take(index, 1, result[rows], "clip"), X.shape[1])
         return self.with_columns(result)
 
     def with_columns(self, X: Array) -> "Host":
         return Host(self.rows._replace(X=X))
 
-    def replace(self, **vectors: Any) -> "Host":
+    def replace(self, **vectors: Array) -> "Host":
         other = Host(self.rows._replace(**vectors), self._names, self._designer)
         other._float32_copies = self._float32_copies
         return other
@@ -133,7 +133,7 @@ class Host(InMemory):
     def _segments(self) -> Segments | None:
         return Segments.of(self.rows)
 
-    def _can_fold(self, basis: Basis) -> bool:
+    def _can_fold(self, basis: Basis) -> Flag | bool:
         weight = self.rows.weight
         return basis.is_near_origin() and (is_constant(weight, 1) or weight.all())
 
@@ -158,7 +158,7 @@ class Host(InMemory):
     def _float32_copy(self, basis: Basis) -> np.ndarray:
         if self._float32_copies and self._float32_copies[0][0] is basis.scale:
             return self._float32_copies[0][1]
-        X, (n, d), limit = self.rows.X, self.shape, largest_entry(np.float32)
+        X, (n, d), limit = self._X, self.shape, largest_entry(np.float32)
         # NumPy is slow along a short last axis.
         Z = np.empty((n, d + 1), np.float32, "F" if X.flags.fnc or d < 16 else "C")
         centre = basis.centre.astype(np.float32 if X.dtype == np.float32 else np.float64)
@@ -189,7 +189,7 @@ class Host(InMemory):
 
     def _in_slices(self, work: Callable[[slice], object], width: int) -> None:
         size = FILL_ENTRIES // (width + 1) + 1
-        size = max(size, 2048) if self.rows.X.flags.fnc else size
+        size = max(size, 2048) if self._X.flags.fnc else size
 
         def each(run: range) -> None:
             for first in run[::size]:

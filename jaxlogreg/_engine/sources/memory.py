@@ -7,40 +7,44 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg._engine.likelihoods.terms import DiagonalHessians
+from jaxlogreg._common.arrays import absolute
+from jaxlogreg._common.threads import in_threads
+from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, SoftmaxHessians
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import EachHessian, Evaluation, Gradient
+from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
 from jaxlogreg._engine.objective.design import Design
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import CurvedRows, joined
 from jaxlogreg._engine.sources.sample import chosen
 from jaxlogreg._engine.sources.source import Resident
-from jaxlogreg._engine.sources.threads import in_threads
 
 
 class Block(NamedTuple):
     """Some consecutive rows. Their design is made when needed, as it may be a copy."""
 
     design: Callable[[], Design]
-    rows: Any
+    rows: Any  # `Rows`; or `CurvedRows`, which only `OfCurvature` queries are put to.
+
+    def answer(self, query: Query[Answer]) -> Answer:
+        return query(self.design(), self.rows)
 
 
 Shares = list[list[Block]]
 """The blocks of each thread."""
 
 
-def _summed(shares: Shares, query: Query) -> Any:
-    def work(blocks: list[Block]) -> Any:
-        answers = (query(design(), rows) for design, rows in blocks)
+def _summed(shares: Shares, query: Query[Answer]) -> Answer:
+    def work(blocks: list[Block]) -> Answer:
+        answers = (block.answer(query) for block in blocks)
         return functools.reduce(query.merge, answers)
 
     if len(shares) == len(shares[0]) == 1:
-        return query(shares[0][0].design(), shares[0][0].rows)
+        return shares[0][0].answer(query)
     return functools.reduce(query.merge, in_threads(work, shares))
 
 
-def _each(shares: Shares, function: Callable[[Design, Any], Any]) -> list[list[Any]]:
-    return in_threads(lambda blocks: [function(design(), rows) for design, rows in blocks], shares)
+def _each(shares: Shares, query: Query[Answer]) -> list[list[Answer]]:
+    return in_threads(lambda blocks: [block.answer(query) for block in blocks], shares)
 
 
 class InMemory(Resident):
@@ -52,20 +56,21 @@ class InMemory(Resident):
         """Return that of a few rows, or None if taking them would cost more than it saves."""
         return None
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         return _summed(self.shares(query), query)
 
-    def per_row(self, query: Query) -> Any:
+    def per_row(self, query: Query[Answer]) -> Answer:
         return joined(answer for share in _each(self.shares(query), query) for answer in share)
 
-    def expand(self, query: Gradient) -> tuple[Evaluation, "Curved"]:
-        def work(blocks: list[Block]) -> tuple[Evaluation, list[Block]]:
-            total: Any = None
+    def expand(self, query: Gradient) -> tuple[Derivatives, "Curved"]:
+        def work(blocks: list[Block]) -> tuple[Derivatives, list[Block]]:
+            total: Derivatives | None = None
             curved = []
             for design, rows in blocks:
                 answer, known = query.expanded(design(), rows)
                 total = answer if total is None else query.merge(total, answer)
                 curved.append(Block(design, known))
+            assert total is not None
             return total, curved
 
         totals, shares = zip(*in_threads(work, self.shares(query)), strict=True)
@@ -90,7 +95,7 @@ class Curved:
     def __init__(self, shares: Shares, design_of: Callable[[np.ndarray], Design | None]) -> None:
         self._shares, self._design_of = shares, design_of
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         return _summed(self._shares, query)
 
     def drawn(self, size: int) -> "Curved":
@@ -107,22 +112,24 @@ class Curved:
         ]
         return Curved([blocks], self._design_of)
 
-    def _drawn(self, hessians: Any, size: int) -> "Curved | None":
-        importance = abs(hessians.trace)
+    def _drawn(self, hessians: DiagonalHessians | SoftmaxHessians, size: int) -> "Curved | None":
+        importance = absolute(hessians.trace)
         if size >= len(importance) or not 0 < importance.sum() < np.inf:
             return None
         index, boost = chosen(importance, size)
         if (design := self._design_of(index)) is None:
             return None
         own = type(hessians)(*(part[index] for part in hessians)).scaled(boost)
-        return Curved([[Block(lambda: design, CurvedRows(None, own))]], self._design_of)
+        return Curved(
+            [[Block(lambda: design, CurvedRows(np.empty((len(index), 0)), own))]], self._design_of
+        )
 
     @property
-    def _blocks(self) -> list[Any]:
+    def _blocks(self) -> list[Block]:
         return [block for share in self._shares for block in share]
 
     @functools.cached_property
-    def _hessians(self) -> Any:
+    def _hessians(self) -> DiagonalHessians | SoftmaxHessians:
         parts = [rows.hessians for _, rows in self._blocks]
         return parts[0] if len(parts) == 1 else joined(parts)
 

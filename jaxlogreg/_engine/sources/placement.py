@@ -4,17 +4,17 @@ import math
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxlogreg._arrays import Array
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.precision import cpu, to_jax
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.device import Device, row_shards
-from jaxlogreg._precision import cpu, to_jax
 
 # A fit reads X about 8 times and a transfer once, but a GPU also compiles its own programs.
 LEAST_BYTES = 2**25
@@ -31,14 +31,14 @@ Result = TypeVar("Result")
 _STAYS_ON_HOST = ContextVar("stays_on_host", default=False)
 
 
-def stays_on_device(X: Any) -> bool:
+def stays_on_device(X: object) -> TypeGuard[jax.Array]:
     """Return whether an array is anywhere but on the first CPU, where the host path is faster."""
     if not isinstance(X, jax.Array) or isinstance(X, jax.core.Tracer):
         return False
     return not X.sharding.is_fully_replicated or cpu() not in X.devices() or cpu().platform != "cpu"
 
 
-def worth_moving(n_bytes: int, device: Any) -> bool:
+def worth_moving(n_bytes: int, device: jax.Device) -> bool:
     """Return whether host data repay a transfer to `device`, and leave it room to work."""
     if device.platform != "gpu" or n_bytes < LEAST_BYTES:
         return False
@@ -55,7 +55,7 @@ def moved_if_worth_it(X: np.ndarray) -> Array:
     return jax.device_put(X.view(), target) if worth_moving(X.nbytes, target) else X
 
 
-def with_room(X: Any, work: Callable[[], Result]) -> Result:
+def with_room(X: Array | None, work: Callable[[], Result]) -> Result:
     """Return the work's result; from the CPU, if a card runs out of memory for this host X."""
     try:
         return work()
@@ -73,9 +73,9 @@ def with_room(X: Any, work: Callable[[], Result]) -> Result:
 def on_device(rows: Rows) -> Device:
     """Return a source over a `jax.Array`, with the vectors beside it."""
     X, mesh, shards = rows.X, None, _row_shards(rows.X)
-    devices: list[Any] = [shard.device for shard in shards]
+    devices = [device for shard in shards for device in shard.devices()]
     place = " ".join(dict.fromkeys([devices[0].platform, devices[0].device_kind]))
-    sharding: Any = shards[0].sharding
+    sharding: Sharding = shards[0].sharding
     if len(devices) > 1:
         # The caller's mesh may have explicit axes, and others that X is merely repeated over.
         mesh, place = Mesh(np.array(devices), ("rows",)), f"{len(devices)} x {place}"
@@ -114,14 +114,14 @@ def on_automatic_axes(array: Array) -> Array:
     return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
-def along_rows(sharding: Any) -> Any:
+def along_rows(sharding: Sharding) -> Sharding:
     """Return the sharding of a vector that lies as the rows of an array with this one do."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
 
 
-def _beside(vector: Array, sharding: Any) -> jax.Array:
+def _beside(vector: Array, sharding: Sharding) -> jax.Array:
     """Return a vector in float64 where X is. Shares of classes keep their type, as X does."""
     if isinstance(vector, np.ndarray) and vector.strides == (0,):
         return jnp.full(len(vector), vector[0], np.float64, device=sharding)
@@ -129,7 +129,8 @@ def _beside(vector: Array, sharding: Any) -> jax.Array:
     return placed if placed.ndim > 1 else placed.astype(np.float64)
 
 
-def _row_shards(X: jax.Array) -> list[jax.Array]:
+def _row_shards(X: Array) -> list[jax.Array]:
+    assert isinstance(X, jax.Array)
     if not X.is_fully_addressable:
         raise ValueError(
             "X is spread over several processes. Pass each process its own rows, with "

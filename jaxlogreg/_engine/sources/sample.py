@@ -1,12 +1,13 @@
 """Samples of a large table. They choose the start and the preconditioner, never the answer."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._arrays import Array, has_tracer, namespace
-from jaxlogreg._engine.objective.lanes import pooled
+from jaxlogreg._common.arrays import Array, has_tracer, namespace
+from jaxlogreg._common.lanes import pooled
 from jaxlogreg._engine.objective.rows import Rows, joined
 
 PILOT = 1024
@@ -34,7 +35,7 @@ class Sample(NamedTuple):
             return self._by_strata(size | 1)
         return self.thinned(rate_for(self.importance, size), size)
 
-    def thinned(self, rate: Array, size: int, first: int = 0) -> "Sample":
+    def thinned(self, rate: float, size: int, first: int = 0) -> "Sample":
         """Return each row with the chance min(1, rate importance); it is row `first` onward."""
         index = np.flatnonzero(_uniform(self.importance, first + size) < rate * self.importance)
         return self._taken(index, 1 / np.minimum(rate * self.importance[index], 1))
@@ -53,15 +54,15 @@ class Sample(NamedTuple):
         return Sample(rows._replace(weight=rows.weight * boost), self.importance[index] * boost)
 
 
-def rate_for(importance: np.ndarray, size: float) -> float:
+def rate_for(importance: Array, size: float) -> float:
     """Return r such that the chances, min(1, r importance), add up to about `size`."""
     rate = size / importance.sum()
     for _ in range(2):  # The rows that are sure to be drawn leave room for the others.
         rate = rate * size / np.minimum(rate * importance, 1).sum()
-    return rate
+    return float(rate)
 
 
-def chosen(importance: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def chosen(importance: Array, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return about `size` rows by their importance, and how many rows each stands for."""
     chance = rate_for(importance, size) * importance
     index = np.flatnonzero(_uniform(importance, size) < chance)
@@ -96,6 +97,22 @@ class Reservoir:
 
     def sample(self) -> Sample:
         return joined(self._parts)
+
+
+def of_blocks(blocks: Iterable[tuple[Rows, Array]], size: int, n_rows: int) -> Sample:
+    """Return a sample of a table that comes in blocks, each with the distances of its rows.
+
+    Each block gives its share, so that no row is copied only to be dropped.
+    """
+    parts: list[Sample] = []
+    for rows, distances in blocks:
+        block = Sample(rows, importance(rows, distances))
+        if block.importance.any():
+            share = size * len(rows.weight) / n_rows
+            # The first may be the only one with any weight.
+            rate = rate_for(block.importance, share if parts else max(share, PILOT))
+            parts.append(block.thinned(rate, size, first=len(parts) * len(rows.weight)))
+    return joined(parts)
 
 
 def importance(rows: Rows, distances: Array) -> Array:

@@ -7,18 +7,18 @@ the GIL. Segments have a fixed room, so one program serves any number of rows.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxlogreg._arrays import QUICK_COMPILE, Array, to_host
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._common.arrays import QUICK_COMPILE, Array, is_broadcast, to_host
+from jaxlogreg._common.precision import cpu, on_cpu
+from jaxlogreg._common.threads import cores, in_threads, shares
+from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows, merged_blocks
-from jaxlogreg._engine.sources.threads import cores, in_threads, shares
-from jaxlogreg._precision import cpu, on_cpu
 
 LEAST_BYTES = 2**27  # A smaller table is fitted in about the time that compiling takes.
 ROOM_BYTES = 2**26  # A call costs a third of a millisecond, and this much takes four to read.
@@ -28,7 +28,7 @@ MOST_WIDTHS = 16  # Each program keeps 150 memory mappings, and Linux allows 65,
 
 
 class Segment(NamedTuple):
-    """Room for some rows, of which the first `count` matter.
+    """Room for some rows, of which the first `n_rows` matter.
 
     Attributes:
         memory: Entry (i, j) is memory[start + i * d + j].
@@ -36,20 +36,20 @@ class Segment(NamedTuple):
     """
 
     memory: Array
-    start: Array
-    count: Array
+    start: Array | np.int64
+    n_rows: Array | np.int64
     vectors: tuple[Array, ...]
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         d, size = len(query.basis.centre), min(block_rows(query, CPU_BLOCK_BYTES), UNIT)
         cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
-        def answer(index: Array) -> Any:
+        def answer(index: Array) -> Answer:
             X = cut(self.memory, self.start + index * size * d, size * d).reshape(size, d)
             rows = Rows(X, *(cut(vector, index * size, size) for vector in self.vectors))
             return query(query.basis.design(X), rows)
 
-        return merged_blocks(query, answer, self.count // size)
+        return merged_blocks(query, answer, self.n_rows // size)
 
 
 class Segments(NamedTuple):
@@ -61,7 +61,7 @@ class Segments(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "Segments | None":
         """Return None if the table is small, or its layout or type cannot be shared."""
-        X, (n, d) = rows.X, rows.X.shape
+        X, (n, d) = np.asarray(rows.X), rows.X.shape
         room = max(ROOM_BYTES // (8 * (d + 3)) // UNIT, 1) * UNIT
         plain = X.flags.c_contiguous and X.flags.aligned and X.dtype in (np.float32, np.float64)
         if (
@@ -91,32 +91,30 @@ class Segments(NamedTuple):
         parts = list(itertools.starmap(shared, itertools.pairwise(edges)))
         return cls(parts, rows.take(np.r_[:head, edges[-1] : n]))
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         program = _program(len(query.basis.centre))
 
-        def work(indices: range) -> Any:
+        def work(indices: range) -> Answer:
             # XLA runs a loop over small blocks on one core, so the threads are ours.
             with on_cpu():
-                total, latest = None, program(self.parts[indices[0]], query)
-                for index in [*indices[1:], None]:  # The next is started before this is awaited.
-                    answer = latest
-                    latest = None if index is None else program(self.parts[index], query)
-                    answer = to_host(answer)
-                    total = answer if total is None else query.merge(total, answer)
-            return total
+                answers, latest = [], program(self.parts[indices[0]], query)
+                for index in indices[1:]:  # The next is started before this is awaited.
+                    answer, latest = latest, program(self.parts[index], query)
+                    answers.append(to_host(answer))
+                return functools.reduce(query.merge, [*answers, to_host(latest)])
 
         return functools.reduce(query.merge, in_threads(work, shares(range(len(self.parts)))))
 
 
 @functools.lru_cache(MOST_WIDTHS)
-def _program(n_columns: int) -> Callable[[Segment, Query], Any]:
+def _program(n_columns: int) -> Callable[[Segment, Query[Answer]], Answer]:
     """Return a function of its own for each width, so that its programs can be let go."""
     return jax.jit(lambda segment, query: segment.sum(query), compiler_options=QUICK_COMPILE)
 
 
-def _padded(values: np.ndarray, size: int) -> np.ndarray:
-    if values.strides == (0,):
-        return _constant(values[0], size)
+def _padded(values: Array, size: int) -> np.ndarray:
+    if is_broadcast(values):
+        return _constant(float(values[0]), size)
     vector = _aligned(size)
     vector[: len(values)] = values
     return vector

@@ -3,19 +3,20 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxlogreg._arrays import Array, cast
+from jaxlogreg._common.arrays import Array, DType, cast
+from jaxlogreg._common.threads import cores, in_threads, shares
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import largest_power
 from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.sources.host import Host
 from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.source import Traits
-from jaxlogreg._engine.sources.threads import cores, in_threads, shares
 
 LEAST_SHARED = 500_000  # Entries times logits below which a second thread saves nothing.
 MOST_LOGITS = 2**22  # In one part, whose temporaries are a few times this many numbers.
@@ -27,14 +28,14 @@ NEARLY_FLAT = 1e-8  # Of a Gram matrix's largest eigenvalue: below it, half the 
 class SparseDesign(NamedTuple):
     """Z = [1, columns]. The transpose shares their entries, and is kept since making it is slow."""
 
-    columns: Any
-    transpose: Any
+    columns: sparse.csr_array
+    transpose: sparse.csc_array
 
     @classmethod
-    def of(cls, X: Any) -> "SparseDesign":
+    def of(cls, X: sparse.csr_array) -> "SparseDesign":
         return cls(X, X.T)
 
-    def astype(self, dtype: Any) -> "SparseDesign":
+    def astype(self, dtype: DType) -> "SparseDesign":
         return SparseDesign.of(_like(self.columns, self.columns.data.astype(dtype)))
 
     def times(self, point: Array) -> Array:
@@ -114,7 +115,8 @@ class Sparse(InMemory):
     @classmethod
     def of(cls, rows: Rows, fit_intercept: bool, n_logits: int) -> "Sparse":
         """Return a source over a finite CSR matrix, with its columns scaled and none filled in."""
-        X, (n, d) = rows.X.astype(np.float64, copy=False), rows.X.shape
+        X: sparse.csr_array = rows.X.astype(np.float64, copy=False)
+        n, d = X.shape
         if not rows.weight.all():  # Such rows may hold junk.
             X = _like(X, X.data * np.repeat(rows.weight > 0, np.diff(X.indptr))).copy()
             X.eliminate_zeros()
@@ -152,7 +154,7 @@ class Sparse(InMemory):
             is_stored[part.columns.indices] = True
         index, place = np.flatnonzero(is_stored), np.cumsum(is_stored, dtype=np.int32) - 1
 
-        def renumbered(X: Any) -> SparseDesign:
+        def renumbered(X: sparse.csr_array) -> SparseDesign:
             entries = X.data, place.take(X.indices), X.indptr
             return SparseDesign.of(sparse.csr_array(entries, (X.shape[0], len(index))))
 
@@ -161,7 +163,10 @@ class Sparse(InMemory):
         parts = [renumbered(part.columns) for part in self._parts]
         return index, Sparse(parts, self.rows, self.stored_basis.take(index))
 
-    def replace(self, **vectors: Any) -> "Sparse":
+    def with_columns(self, X: Array) -> Host:
+        return Host(self.rows._replace(X=X))
+
+    def replace(self, **vectors: Array) -> "Sparse":
         other = Sparse(self._parts, self.rows._replace(**vectors), self.stored_basis)
         other._float32_parts = self._float32_parts
         return other
@@ -182,7 +187,7 @@ class Sparse(InMemory):
                 yield vectors.take(rows)._replace(X=X)
 
 
-def _centre(X: Any, counted: np.ndarray) -> np.ndarray:
+def _centre(X: sparse.csr_array, counted: Array) -> np.ndarray:
     """Return a middle value of each column that is mostly stored, and 0 for the others."""
     index = np.flatnonzero(counted)
     some, centre = X[index[:: len(index) // 1000 + 1]], np.zeros(X.shape[1])
@@ -193,7 +198,7 @@ def _centre(X: Any, counted: np.ndarray) -> np.ndarray:
     return centre
 
 
-def _log_sums(X: Any) -> np.ndarray:
+def _log_sums(X: sparse.csr_array) -> np.ndarray:
     """Return each column's sum of log2 |entry|, and its number of entries."""
     ones, entries = np.ones(X.shape[0]), np.abs(X.data)
     logs = ones @ _like(X, np.log2(entries, out=entries))
@@ -201,13 +206,13 @@ def _log_sums(X: Any) -> np.ndarray:
     return np.array([logs, ones @ _like(X, entries)])
 
 
-def _rows_of(X: Any, run: range) -> Any:
+def _rows_of(X: sparse.csr_array, run: range) -> sparse.csr_array:
     """Return consecutive rows of a CSR matrix, without a copy of their entries."""
     ends = X.indptr[run.start : run.stop + 1]
     own = slice(ends[0], ends[-1])
     return sparse.csr_array((X.data[own], X.indices[own], ends - ends[0]), (len(run), X.shape[1]))
 
 
-def _like(X: Any, entries: np.ndarray) -> Any:
+def _like(X: sparse.csr_array, entries: np.ndarray) -> sparse.csr_array:
     """Return a CSR matrix with these entries where X has its own."""
     return sparse.csr_array((entries, X.indices, X.indptr), X.shape)

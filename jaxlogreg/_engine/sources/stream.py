@@ -3,44 +3,46 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxlogreg._common.arrays import Array, Tree
+from jaxlogreg._common.threads import cores, shares
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.query import Query
+from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows, joined
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.fingerprint import fingerprint
 from jaxlogreg._engine.sources.host import Host
-from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, rate_for
-from jaxlogreg._engine.sources.source import Source, Traits
-from jaxlogreg._engine.sources.threads import cores, shares
+from jaxlogreg._engine.sources.sample import Sample, of_blocks
+from jaxlogreg._engine.sources.source import Source
 
 BLOCK_BYTES = 2**23  # For each core, up to four: one reader cannot keep more busy.
 
 
-class Labels(NamedTuple):
-    """A batch's y: as the likelihood takes it, and as the checksum does."""
+class Batch(NamedTuple):
+    """Some rows, with y as the likelihood takes it; and their `labels`, as the checksum does."""
 
-    outcomes: np.ndarray
-    numbers: np.ndarray
+    rows: Rows
+    labels: Array
+
+    def take(self, run: range) -> "Batch":
+        return jax.tree.map(lambda part: part[run.start : run.stop], self)
 
 
 class Streamed(Source):
     """A source over batches of any sizes.
 
     Args:
-        read: Returns the batches, checked for shape, each with `Labels` as its y.
+        read: Returns the batches, checked for shape.
         pilot: Rows from the first reading, which also found `n_rows` and `checksum`.
         checksum: None for an array on disk, which is trusted as one in memory is.
     """
 
-    traits = Traits(resident=False)
-
     def __init__(
-        self, read: Callable[[], Iterable[Rows]], pilot: Rows, n_rows: int, checksum: int | None
+        self, read: Callable[[], Iterable[Batch]], pilot: Rows, n_rows: int, checksum: int | None
     ) -> None:
         self._read, self._pilot, self._n_rows, self._checksum = read, pilot, n_rows, checksum
         self._change: Callable[[Rows], Rows] = lambda rows: rows
@@ -49,7 +51,7 @@ class Streamed(Source):
     def shape(self) -> tuple[int, int]:
         return self._n_rows, self._pilot.X.shape[1]
 
-    def sum(self, query: Query) -> Any:
+    def sum(self, query: Query[Answer]) -> Answer:
         return functools.reduce(query.merge, (Host(rows).sum(query) for rows in self._pass()))
 
     def mapped(self, change: Callable[[Rows], Rows]) -> "Streamed":
@@ -61,16 +63,8 @@ class Streamed(Source):
         return self._pilot
 
     def sample(self, size: int, yardstick: Basis) -> Sample:
-        """Each block gives its share of the rows, so that none is copied only to be dropped."""
-        parts: list[Sample] = []
-        for rows in self._pass():
-            block = Sample(rows, importance(rows, Host(rows).per_row(Distances(yardstick))))
-            if block.importance.any():
-                share = size * len(rows.weight) / self._n_rows
-                # The first may be the only one with any weight.
-                rate = rate_for(block.importance, share if parts else max(share, PILOT))
-                parts.append(block.thinned(rate, size, first=len(parts) * len(rows.weight)))
-        return joined(parts)
+        blocks = ((rows, Host(rows).per_row(Distances(yardstick))) for rows in self._pass())
+        return of_blocks(blocks, size, self._n_rows)
 
     def chunks(self) -> Iterator[Rows]:
         return (_copy(chunk) for rows in self._pass() for chunk in Host(rows).chunks())
@@ -79,11 +73,11 @@ class Streamed(Source):
         """Yield blocks. Each is good only until the next, as the caller may refill its buffer."""
         count = checksum = 0
         size = BLOCK_BYTES * min(cores(), 4) // (8 * self.shape[1] + 8) + 1
-        for block in _blocks(self._read(), size):
-            count += len(block.weight)
+        for rows, labels in _blocks(self._read(), size):
+            count += len(labels)
             if self._checksum is not None:
-                checksum += fingerprint(block._replace(y=block.y.numbers))
-            yield self._change(block._replace(y=block.y.outcomes))
+                checksum += fingerprint(rows._replace(y=labels))
+            yield self._change(rows)
         self._require_same(count, None if self._checksum is None else checksum % 2**64)
 
     def _require_same(self, count: int, checksum: int | None) -> None:
@@ -101,22 +95,21 @@ class Streamed(Source):
             )
 
 
-def _blocks(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
+def _blocks(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     """Yield the rows in blocks of at most `size`. Small batches are copied, and joined."""
-    small: list[Rows] = []
+    small: list[Batch] = []
     for batch in batches:
-        for run in shares(range(len(batch.weight)), -(-len(batch.weight) // size)):
-            block = batch.take(slice(run.start, run.stop))
+        for run in shares(range(len(batch.labels)), -(-len(batch.labels) // size)):
             if 16 * len(run) >= size:
-                yield block
+                yield batch.take(run)
                 continue
-            small.append(_copy(block))
-            if 4 * sum(len(rows.weight) for rows in small) >= size or len(small) == 100:
+            small.append(_copy(batch.take(run)))
+            if 4 * sum(len(block.labels) for block in small) >= size or len(small) == 100:
                 yield joined(small)
                 small = []
     if small:
         yield joined(small)
 
 
-def _copy(rows: Rows) -> Rows:
+def _copy(rows: Tree) -> Tree:
     return jax.tree.map(np.array, rows)

@@ -1,1 +1,0 @@
-"""`check_gradient`: test a hand-derived derivative, and say what is wrong with it."""

@@ -1,0 +1,1 @@
+"""From a CSV or Parquet file, as people save them, to a data frame."""

@@ -1,0 +1,1 @@
+"""What every layer needs: one set of operations for NumPy and JAX, precision, threads and text."""

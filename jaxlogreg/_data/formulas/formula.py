@@ -1,0 +1,220 @@
+"""A formula with all that it has learned, and the matrix that it makes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._data.formulas.bases import Learned
+from jaxlogreg._data.formulas.expressions import LOGIC, Scope
+from jaxlogreg._data.formulas.syntax import Node, parse
+from jaxlogreg._data.frames.kinds import MOST_LEVELS, unusable
+from jaxlogreg._data.frames.terms import Term
+from jaxlogreg.errors import DataError, Fault
+
+GIB = 2**30
+# A sparse fit holds three copies of 12 bytes an entry, so it saves memory from about here.
+LEAST_EXPANSION = 4
+# The dense route is the more accurate, so it is taken while any laptop has the room.
+SPARSE_FROM_BYTES = GIB // 2
+# What needs a dense matrix holds a few copies of it, which at this size fill 16 GB.
+MOST_DENSE_BYTES = 4 * GIB
+
+
+class Factor(NamedTuple):
+    """A variable or an expression, as it is coded in one term.
+
+    Attributes:
+        variable: The column that it is; None if it is the expression that `name` spells.
+        levels: None if it is numeric. Each level but the reference gets an indicator.
+        width: The number of its columns, if it is numeric.
+        is_shrunk: As in `Term`.
+    """
+
+    name: str
+    variable: str | None
+    levels: tuple[str, ...] | None = None
+    reference: str | None = None
+    width: int = 1
+    is_shrunk: bool = False
+
+    @classmethod
+    def of(cls, term: Term) -> "Factor":
+        return cls(term.name, term.name, term.levels, term.reference, 1, term.is_shrunk)
+
+    @property
+    def n_columns(self) -> int:
+        if self.levels is None:
+            return self.width
+        return len(self.levels) - (self.reference is not None)
+
+    @property
+    def term(self) -> Term:
+        return Term(self.name, self.levels, self.reference, self.is_shrunk)
+
+    @property
+    def names(self) -> list[str]:
+        if self.width == 1:
+            return self.term.names
+        return [f"{self.name}[{k + 1}]" for k in range(self.width)]
+
+    @property
+    def variables(self) -> list[str]:
+        return parse(self.name).variables() if self.variable is None else [self.variable]
+
+    def value(self, scope: Scope) -> np.ndarray:
+        """Return each row's position among the levels, shape (n,), or its numbers, (n, width)."""
+        if self.variable is None:
+            value = scope.value(parse(self.name))
+        else:
+            value = scope.values[self.variable] if self.levels else scope.numbers(self.variable)
+        if not self.levels:
+            return value.reshape(-1, self.width)
+        # An unseen level is MISSING. Only a shrunk factor can do without any.
+        return (value if self.is_shrunk else np.maximum(value, 0)).astype(int, copy=False)
+
+
+Entries = np.ndarray | int
+"""One for each of some rows, or the same for all."""
+
+Product = tuple[Factor, ...]
+"""A term. It has a column for each combination of its factors', the first varying fastest."""
+
+
+class Formula(NamedTuple):
+    """All that is needed to code new rows as those of the fit were.
+
+    Attributes:
+        text: As the caller wrote it; empty if it merely adds up the columns of a frame.
+        offsets: The text in each offset().
+        learned: The numbers of each call of scale, poly or ns, after the call's text.
+        is_counts: Whether the outcome is cbind(successes, failures).
+        adds_offset: Whether the fit was given `offset=` as well.
+    """
+
+    text: str
+    products: tuple[Product, ...]
+    offsets: tuple[str, ...] = ()
+    learned: tuple[tuple[str, Learned], ...] = ()
+    has_intercept: bool = True
+    is_counts: bool = False
+    adds_offset: bool = False
+
+    @classmethod
+    def plain(cls, terms: Sequence[Term]) -> "Formula":
+        """Return the formula that adds up some columns."""
+        return cls("", tuple((Factor.of(term),) for term in terms))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for product in self.products for name in names_of(product))
+
+    def conditions_on(self, variable: str) -> list[Node]:
+        """Return the comparisons and other conditions that hold a variable."""
+        computed = [f.name for product in self.products for f in product if f.variable is None]
+        texts = dict.fromkeys([*computed, *self.offsets])
+        nodes = (node for text in texts for node in parse(text).walk())
+        return [node for node in nodes if node.kind in LOGIC and variable in node.variables()]
+
+    def offset(self, scope: Scope) -> np.ndarray:
+        return sum((scope.value(parse(text)) for text in self.offsets), np.zeros(len(scope.used)))
+
+    def matrix(self, scope: Scope, may_be_sparse: bool = False) -> Array:
+        """Return the coded columns. If they are mostly indicators, and many, that may be CSR."""
+        n, widths = len(scope.used), [width_of(product) for product in self.products]
+        per_row, entry = entries_per_row(self.products), np.float64().nbytes
+        is_sparse = may_be_sparse and sum(widths) > LEAST_EXPANSION * per_row
+        if is_sparse and n * sum(widths) * entry <= SPARSE_FROM_BYTES:
+            is_sparse = any(len(term.levels or ()) > MOST_LEVELS for term in scope.terms.values())
+        stored = per_row if is_sparse else sum(widths)
+        size = n * stored * entry
+        if stored > LEAST_EXPANSION * len(scope.terms) and size > MOST_DENSE_BYTES:
+            raise too_wide(
+                self.products,
+                f"this call needs a {'sparse' if is_sparse else 'dense'} X of {size / GIB:.1f} "
+                f"GiB, where the limit is {MOST_DENSE_BYTES / GIB:g} GiB",
+            )
+        if is_sparse:
+            return sparse.hstack([_sparse(p, scope) for p in self.products], format="csr")
+        dtype = np.result_type(float, *{values.dtype for values in scope.values.values()})
+        X, first = np.zeros((n, sum(widths)), dtype, order="F"), 0
+        for product, width in zip(self.products, widths, strict=True):
+            for rows, columns, values in _entries(product, scope) if width else ():
+                X[rows, first + columns] = values
+            first += width
+        return X
+
+
+def name_of(product: Product) -> str:
+    return ":".join(factor.name for factor in product)
+
+
+def names_of(product: Product) -> list[str]:
+    if len(product) == 1:
+        return product[0].names
+    combinations = itertools.product(*(factor.names for factor in reversed(product)))
+    return [":".join(reversed(parts)) for parts in combinations]
+
+
+def width_of(product: Product) -> int:
+    return math.prod([factor.n_columns for factor in product])
+
+
+def entries_per_row(products: Sequence[Product]) -> int:
+    """Return how many of a row's columns can be other than 0."""
+    return sum(math.prod(factor.width for factor in product) for product in products)
+
+
+def too_wide(products: Sequence[Product], why: str) -> DataError:
+    widest = max(products, key=width_of)
+    if len(widest) == 1 and widest[0].variable and (levels := widest[0].levels):
+        return unusable(
+            widest[0].variable, f"has {len(levels):,} levels, and {why}", "merge its levels"
+        )
+    problem = f"The term {name_of(widest)} has {width_of(widest):,} columns, and {why}"
+    return DataError(Fault(problem, "Leave it out, merge levels, or lower its degrees."))
+
+
+def _entries(
+    product: Product, scope: Scope
+) -> Iterator[tuple[slice | np.ndarray, Entries, Entries]]:
+    """Yield the rows, columns and values of a term's entries that need not be 0.
+
+    The levels of a row pick one cell of the term, which holds the products of its numbers.
+    """
+    if len(product) == 1 and product[0].variable and product[0].levels is None:
+        yield slice(None), 0, scope.numbers(product[0].variable)
+        return
+    cell: Entries = 0
+    in_cell: Entries = True
+    stride, numeric = 1, []
+    for factor in product:
+        value = factor.value(scope)
+        if factor.levels:
+            is_coded = np.array([level != factor.reference for level in factor.levels])
+            cell = cell + stride * (np.cumsum(is_coded) - 1)[value]
+            in_cell = in_cell & np.append(is_coded, False)[value]
+        else:
+            numeric.append([(stride * k, value[:, k]) for k in range(factor.width)])
+        stride *= factor.n_columns
+    rows: slice | np.ndarray = slice(None)
+    if isinstance(cell, np.ndarray):
+        rows = np.flatnonzero(in_cell)
+        cell = cell[rows]
+    for parts in itertools.product(*numeric):
+        shift = sum(shift for shift, _ in parts)
+        yield rows, cell + shift, math.prod(column[rows] for _, column in parts)
+
+
+def _sparse(product: Product, scope: Scope) -> sparse.csr_array:
+    n = len(scope.used)
+    entries = [
+        np.broadcast_arrays(np.arange(n)[rows], columns, values)
+        for rows, columns, values in _entries(product, scope)
+    ]
+    rows, columns, values = map(np.concatenate, zip(*entries, strict=True))
+    return sparse.csr_array((values.astype(float), (rows, columns)), (n, width_of(product)))

@@ -1,0 +1,1 @@
+"""The caller's own optimizers, as solvers for the loop. They see no data."""

@@ -1,0 +1,1 @@
+"""What is asked of an optimum: whether it exists, which of several it is, and its derivatives."""

@@ -1,1 +1,0 @@
-"""What comes after the fit: standard errors, tests, effects, diagnostics and evaluation."""

@@ -1,1 +1,0 @@
-"""`fit_path`: grids of penalties, folds, and the fits along them."""

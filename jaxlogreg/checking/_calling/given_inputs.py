@@ -1,0 +1,160 @@
+"""Work out how to call the caller's functions at and around their own arguments."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg.checking._calling import roles
+from jaxlogreg.checking._calling.binding import Binding, GivenFunctions, bind
+from jaxlogreg.checking._calling.torch_code import has_tensor
+from jaxlogreg.checking._evidence import probes
+from jaxlogreg.checking._evidence.check import NAMES, Case, Check, DoubtError
+from jaxlogreg.checking._evidence.layout import ParameterLayout
+
+MOST_PARAMETERS = {1: 100_000, 2: 500}  # By order. The estimates' arrays then stay under 1 GB.
+
+
+class Split(NamedTuple):
+    """The caller's arguments, divided into the parameters and the rest."""
+
+    values: tuple[Any, ...]
+    names: tuple[str, ...]
+    argnums: tuple[int, ...]
+
+    @property
+    def parameters(self) -> Any:
+        chosen = tuple(self.values[i] for i in self.argnums)
+        return chosen if len(chosen) > 1 else chosen[0]
+
+    @property
+    def rest(self) -> tuple[Any, ...]:
+        return tuple(value for i, value in enumerate(self.values) if i not in self.argnums)
+
+    def layout(self) -> ParameterLayout:
+        names = [self.names[i] for i in self.argnums]
+        return ParameterLayout(self.parameters, names if len(names) > 1 else ())
+
+    def arguments(self, parameters: Any, *rest: Any) -> tuple[Any, ...]:
+        several = parameters if len(self.argnums) > 1 else [parameters]
+        chosen, others = dict(zip(self.argnums, several, strict=True)), iter(rest)
+        values = [chosen[i] if i in chosen else next(others) for i in range(len(self.values))]
+        for i, original in enumerate(self.values):
+            if isinstance(original, np.matrix):
+                values[i] = np.matrix(values[i])
+        return tuple(values)
+
+
+def as_tuple(at: Any) -> tuple[Any, ...]:
+    return at if type(at) is tuple and at else (at,)
+
+
+def names_of(code: Any, count: int) -> tuple[str, ...]:
+    names = [argument.name for argument in roles.signature(code)][:count]
+    return (*names, *(f"argument_{i}" if i else "theta" for i in range(len(names), count)))
+
+
+def understand(
+    given: GivenFunctions, at: tuple[Any, ...], argnums: tuple[int, ...] | None
+) -> Check:
+    """Return the check, with the parameters that `argnums`, the names or the shapes point to."""
+    values, names = probes.in_float64(at), names_of(given.loss, len(at))
+    if argnums is not None and max(argnums) >= len(at):
+        raise ValueError(f"argnums has {max(argnums)}, but at= has only {len(at)} arguments.")
+
+    @functools.cache
+    def attempt(choice: tuple[int, ...]) -> Binding:
+        split = Split(values, names, choice)
+        point = split.layout().unflatten(_flat(split)), *split.rest
+        return bind(given, names, split.arguments, split.layout(), point, has_tensor(at))
+
+    real = [i for i, value in enumerate(values) if _is_real(value)]
+    groups = [[argnums]] if argnums else _choices(names)
+    groups = [kept for g in groups if (kept := [c for c in g if set(c) <= set(real)])]
+    if not groups:
+        raise ValueError("The parameters in at= must be real numbers or arrays of them.")
+    plainest = next((group for group in groups if len(group[0]) == 1), groups[0])[:1]
+    _check_size(Split(values, names, plainest[0]), 1)
+    complete = ([c for c in group if attempt(c).is_complete] for group in groups)
+    partial = ([c for c in group if attempt(c).fits] for group in groups)
+    choices = next(filter(None, itertools.chain(complete, partial)), plainest)
+    if len(choices) > 1:
+        raise DoubtError(
+            f"the gradient has the shape of {' and of '.join(names[c[0]] for c in choices)}. Say "
+            f"which it is in: check_gradient(loss, gradient, at=..., argnums={choices[0][0]})."
+        )
+    split, binding = Split(values, names, choices[0]), attempt(choices[0])
+    _check_size(split, len(binding.codes) - 1)
+    varied = " and ".join(names[i] for i in split.argnums)
+    reading = f"loss({', '.join(names)}){binding.note}; derivative in {varied}"
+    cases = _cases(split, binding)
+    return Check(cases, names, split.argnums, split.arguments, reading, binding.may_hide_slopes)
+
+
+def _choices(names: tuple[str, ...]) -> list[list[tuple[int, ...]]]:
+    """Return what the parameters may be, in groups that are equally likely."""
+    named = [i for i, name in enumerate(names) if roles.is_called(name, "theta", "logits")][:1]
+    biases = [i for i, name in enumerate(names) if roles.is_called(name, "bias")][:1]
+    first_is_data = names[0] == "X" or roles.is_called(names[0], "y", "dataset")
+    order = [*named, 0] if first_is_data else [0, *named]
+    groups: list[list[tuple[int, ...]]] = [[(i,)] for i in order]
+    # A gradient may have a part for each of several arguments, though not for a model's data.
+    free = [i for i, name in enumerate(names) if not (named and roles.is_called(name, "X", "y"))]
+    groups = [[tuple(free[:k])] for k in range(len(free), 1, -1)] + groups
+    if biases and (named or biases != [0]):
+        both = tuple(sorted([*(named or [0]), *biases]))
+        groups = [[both], *groups]
+    if not named:
+        groups.append([(i,) for i in range(1, len(names)) if not roles.is_called(names[i], "y")])
+    return groups
+
+
+def _cases(split: Split, binding: Binding) -> list[Case]:
+    layout, theta, rest = split.layout(), _flat(split), split.rest
+    leaf = int(np.argmax(np.diff(layout.ends)))
+    start, end = layout.ends[leaf : leaf + 2]
+    is_weight = (start <= np.arange(layout.size)) & (np.arange(layout.size) < end)
+    place = next((i for i, a in enumerate(rest) if _is_data(a, end - start)), None)
+
+    def logit(point: np.ndarray) -> float:
+        if place is None:
+            return float(np.abs(point).max())
+        X = np.asarray(rest[place])
+        logits = (X if X.shape[1] == end - start else X.T) @ point[is_weight]
+        bias = point[~is_weight].sum() if layout.size == end - start + 1 else 0
+        return float(np.abs(logits + bias).max())
+
+    family = probes.around(theta, rest, logit)
+    cases = [Case.of(binding.codes, layout, rest, [family])]
+    if place is not None:  # The same logits from tiny data, whose gradient is tiny.
+        tiny = (*rest[:place], rest[place] * probes.TINY, *rest[place + 1 :])
+        scale = np.where(is_weight, 1 / probes.TINY, 1)
+        shrunk = [p._replace(theta=p.theta * scale, rest=tiny, unit=p.unit * scale) for p in family]
+        cases.append(Case.of(binding.codes, layout, tiny, [shrunk[3:6]]))
+    return cases
+
+
+def _is_data(value: Any, d: int) -> bool:
+    is_matrix = isinstance(value, np.ndarray) and value.ndim == 2 and d in value.shape
+    return is_matrix and value.dtype.kind in "fiu" and (min(value.shape) > 1 or d == 1)
+
+
+def _flat(split: Split) -> np.ndarray:
+    return np.asarray(split.layout().flatten(split.parameters, 1))
+
+
+def _is_real(value: Any) -> bool:
+    return value is not None and all(
+        np.asarray(leaf).dtype.kind in "biufV" for leaf in jax.tree.leaves(value)
+    )
+
+
+def _check_size(split: Split, order: int) -> None:
+    size = split.layout().size
+    if not 0 < size <= MOST_PARAMETERS[order]:
+        raise ValueError(
+            f"at= has {size:,} parameters, and a {NAMES[order]} can be checked with 1 to "
+            f"{MOST_PARAMETERS[order]:,}. Check a smaller instance of the same code."
+        )

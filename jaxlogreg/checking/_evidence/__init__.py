@@ -1,0 +1,1 @@
+"""Estimate the true slopes at many points, and find where the claimed ones differ."""

@@ -1,0 +1,51 @@
+"""A check once it is understood: the caller's code in one standard form, and where to try it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxlogreg.checking._evidence.function import Function
+from jaxlogreg.checking._evidence.layout import ParameterLayout
+from jaxlogreg.checking._evidence.probes import Family
+
+NAMES = "loss", "gradient", "Hessian"
+Code = Callable[..., Any]
+
+
+class DoubtError(Exception):
+    """The functions cannot be understood without the caller's help."""
+
+
+class Case(NamedTuple):
+    """The loss and its derivatives for one shape of the arguments, and the probes for them."""
+
+    functions: list[Function]
+    families: list[Family]
+
+    @classmethod
+    def of(
+        cls, codes: list[Code], layout: ParameterLayout, fixed: Any, families: list[Family]
+    ) -> "Case":
+        return cls([Function(c, order, layout, fixed) for order, c in enumerate(codes)], families)
+
+
+class Check(NamedTuple):
+    """What is to be checked.
+
+    Attributes:
+        names: Those of the loss's arguments.
+        argnums: Which of them are parameters.
+        arguments: From a probe's parameters and other arguments, to the loss's own.
+        reading: One line on how the call was understood.
+        may_hide_slopes: Whether a result that goes unchecked could be part of the gradient.
+    """
+
+    cases: list[Case]
+    names: tuple[str, ...]
+    argnums: tuple[int, ...]
+    arguments: Callable[..., tuple[Any, ...]]
+    reading: str
+    may_hide_slopes: bool
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.cases[0].functions[0].fixed is None

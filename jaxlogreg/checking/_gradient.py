@@ -1,0 +1,157 @@
+"""The public `check_gradient`: understand the call, and check each derivative in turn."""
+
+import contextlib
+import dataclasses
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg._common.precision import float64, is_traced
+from jaxlogreg.checking._calling import given_inputs, synthetic_inputs, torch_code
+from jaxlogreg.checking._calling.binding import GivenFunctions
+from jaxlogreg.checking._evidence.check import NAMES, Check, DoubtError
+from jaxlogreg.checking._evidence.trial import Trial
+from jaxlogreg.checking._verdict import guards
+from jaxlogreg.checking._verdict.explanations import explain
+from jaxlogreg.checking._verdict.report import Report
+from jaxlogreg.checking._verdict.verdict import judge
+
+
+def check_gradient(
+    loss: Callable[..., Any],
+    gradient: Callable[..., Any] | None = None,
+    *,
+    at: Any = None,
+    argnums: int | Sequence[int] | None = None,
+    hessian: Callable[..., Any] | None = None,
+    within: float | None = None,
+) -> Report:
+    """Return a report on whether `gradient` is the derivative of `loss`.
+
+    The check runs in float64 and is deterministic. The functions may use JAX, NumPy, torch or
+    plain Python. The report's last line says how their arguments were understood.
+
+    Args:
+        loss: Takes coefficients, data and labels, or logits and labels, in any order. Returns a
+            number, or one for each row.
+        gradient: Takes the same arguments. Leave it out if `loss` returns (loss, gradient).
+        at: A tuple of your own arguments, to check at and around instead of made-up ones.
+        argnums: The positions of the parameters among the loss's arguments, as in `jax.grad`.
+            By default the names and shapes decide.
+        hessian: Returns a matrix or its diagonal, to be checked against `gradient`.
+        within: Check only logits up to this size, and overlook what an epsilon leaves there.
+
+    Example:
+        >>> check_gradient(lambda t: t**3, lambda t: 3 * t, at=(2.0,)).verdict
+        'wrong'
+    """
+    given = GivenFunctions(loss, gradient, hessian)
+    for name, code in zip(NAMES, given, strict=True):
+        if not callable(code) and (code is not None or name == "loss"):
+            raise TypeError(f"The {name} is a {type(code).__name__}. Pass the function itself.")
+    if within is not None and not within > 0:
+        raise ValueError(f"within is {within}. Pass a size of logit above 0, such as 10.")
+    chosen = positions(argnums)
+    with checking(at):
+        try:
+            if at is None:
+                check = synthetic_inputs.understand(given, chosen)
+            else:
+                check = given_inputs.understand(given, given_inputs.as_tuple(at), chosen)
+        except DoubtError as doubt:
+            return Report("inconclusive", f"INCONCLUSIVE: {doubt}")
+        report = _check(check, within or np.inf)
+    if report and check.may_hide_slopes and chosen is None:
+        report = _partly_checked(check.argnums)
+    limit = f"; logits up to {within:g}" if within else ""
+    return dataclasses.replace(report, text=f"{report.text}\n\nRead as {check.reading}{limit}.")
+
+
+def positions(argnums: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    """Return `argnums` as a tuple, having checked it."""
+    if argnums is None:
+        return None
+    chosen = np.atleast_1d(argnums)
+    if chosen.dtype.kind != "i" or chosen.min() < 0 or len(set(chosen)) < len(chosen):
+        raise ValueError(f"argnums is {argnums!r}. Pass distinct positions, such as 0 or (0, 1).")
+    return tuple(chosen.tolist())
+
+
+@contextlib.contextmanager
+def checking(at: Any) -> Iterator[None]:
+    """Run the caller's code in float64, and in silence: it is called thousands of times."""
+    if is_traced(at):
+        raise ValueError("A check needs concrete values. Call it outside jit, vmap and grad.")
+    with (
+        float64(),
+        torch_code.default_float64(),
+        contextlib.redirect_stdout(io.StringIO()),
+        # The probes overflow on purpose, which must not become an exception in the caller's code.
+        jax.debug_nans(False),
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*compilation cache")  # So that it can be mended.
+        yield
+
+
+def _check(check: Check, within: float) -> Report:
+    reports, guarded = [], None
+    for order in range(1, len(check.cases[0].functions)):
+        trials = _trials(check, order, within)
+        report = judge(check, trials)
+        if report and within < np.inf:  # A small factor or penalty must not pass for an epsilon.
+            strict = _trials(check, order, within, strict=True)
+            if (exact := judge(check, strict)).verdict == "wrong" and explain(strict):
+                report, trials = exact, strict
+        if report.verdict == "wrong" and not explain(trials):
+            reach = guards.reach(trials)
+            if 0 < reach < within and judge(check, _trials(check, order, reach)):
+                guarded, within = _guarded(report, order, reach), reach
+                continue
+        if not report:
+            also = f"\n\n{guarded.text}" if guarded is not None else ""
+            return dataclasses.replace(report, text=report.text + also)
+        reports.append(report.text)
+    if guarded is None:
+        return Report("right", "\n".join(reports), right_up_to=np.inf)
+    if order == 2 and report:
+        text = f"{guarded.text}\n\nThe Hessian is right within that range."
+        return dataclasses.replace(guarded, text=text)
+    return guarded
+
+
+def _trials(check: Check, order: int, within: float, strict: bool = False) -> list[Trial]:
+    trials = []
+    for functions, families in check.cases:
+        kept = [guards.limited(family, within, strict) for family in families]
+        trials.append(Trial(functions[order - 1], functions[order], kept))
+    return trials
+
+
+def _partly_checked(argnums: tuple[int, ...]) -> Report:
+    return Report(
+        "inconclusive",
+        "INCONCLUSIVE: what was checked is right, but another result could be part of the "
+        "gradient too. If it is, pass its parameter in at= and name it in argnums=. If it is not, "
+        f"pass argnums={argnums if len(argnums) > 1 else argnums[0]}.",
+    )
+
+
+def _guarded(report: Report, order: int, reach: float) -> Report:
+    opening = (
+        f"The derivation is right: the {NAMES[order]} agrees with the {NAMES[order - 1]} to 1e-3 "
+        f"up to a logit of size {reach:g}."
+    )
+    pattern = (
+        "Only in the tails. Look for a clip, an epsilon or a cut-off that only one of them has, or "
+        f"accept it with within={reach:g}."
+    )
+    verdict, _, details = report.text.replace(f"{report.pattern}\n", "", 1).partition("\n")
+    text = "\n".join([opening, verdict, pattern, details])
+    return dataclasses.replace(report, text=text, pattern=pattern, right_up_to=reach)

@@ -1,0 +1,110 @@
+"""Say what the points at which a derivative is wrong have in common."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxlogreg.checking._evidence.function import Function
+from jaxlogreg.checking._evidence.trial import Finding
+
+SMALL = 1e-4  # The largest cut-off that passes for a rounding of small entries.
+
+
+def describe(findings: list[Finding], derivative: Function) -> str | None:
+    """Return the first pattern that fits every finding."""
+    is_synthetic = derivative.fixed is None
+    patterns = itertools.chain(
+        _tails(findings),
+        _conditions(findings) if is_synthetic else (),
+        _labels(findings, derivative) if is_synthetic and derivative.order == 1 else (),
+        _coordinates(findings, derivative),
+    )
+    return next(patterns, None)
+
+
+def is_slight(findings: list[Finding]) -> bool:
+    """Return whether every gap is small enough to be float32's rounding."""
+    gaps = [(np.abs(f.estimates.claimed - f.truth) / f.estimates.size)[f.differs] for f in findings]
+    return bool(np.concatenate(gaps).max() < 1e-5)
+
+
+def largest_logit(finding: Finding) -> float:
+    return finding.estimates.probe.logit
+
+
+def _tails(findings: list[Finding]) -> Iterator[str]:
+    probes = [f.estimates.probe for f in findings]
+    if not any(p.theta.any() for p in probes):
+        yield "Only at zero coefficients. Look for a sign, a step, abs or max at exactly 0."
+    elif not any(p.theta.all() for p in probes):
+        yield "Only where a parameter is zero. Look for a sign, a step or a division at exactly 0."
+    elif not any(p.ordinary for p in probes):
+        finite = all(np.isfinite(f.estimates.claimed).all() for f in findings)
+        cause = (
+            "a clip, an epsilon or a cut-off that only one of them has" if finite else "an overflow"
+        )
+        yield (
+            "Only in the tails: the two agree at ordinary logits, and are first seen to part at a "
+            f"logit of size {min(map(largest_logit, findings)):.3g}. Look for {cause}."
+        )
+
+
+def _conditions(findings: list[Finding]) -> Iterator[str]:
+    if all(not f.estimates.claimed[f.differs].any() for f in findings) and all(
+        np.abs(f.truth[f.differs]).max() < SMALL for f in findings
+    ):
+        yield "Only where the derivative is tiny. Look for a cut-off that sets small entries to 0."
+    shapes = {f.estimates.probe.rest[0].shape for f in findings}
+    has_x = not np.array_equal(findings[0].estimates.probe.rest[0], np.eye(min(shapes)[0]))
+    if has_x and all(n == d for n, d in shapes):
+        yield "Only when n = d, where a transposed X has the right shape."
+    if all(np.ptp(f.estimates.probe.rest[1]) == 0 for f in findings) and max(shapes)[0] > 1:
+        yield "Only when the labels are all the same. Look for what assumes both classes."
+
+
+def _labels(findings: list[Finding], derivative: Function) -> Iterator[str]:
+    last = max(
+        (f.estimates for f in findings), key=lambda t: t.probe.rest[1].var() * len(t.probe.rest[1])
+    )
+    theta, (X, y), *_ = last.probe
+
+    def ignores(other: np.ndarray) -> bool:
+        with contextlib.suppress(Exception):
+            before, after = (last.function(theta, (X, labels)) for labels in (y, other))
+            unmoved = np.allclose(derivative(theta, (X, other)), last.claim, rtol=1e-12, atol=0)
+            return unmoved and not np.allclose(before, after, rtol=1e-12, atol=0)
+        return False
+
+    if np.ptp(y) == 0 or ignores(1 - y):  # That tells nothing about rows: it may be a clip.
+        return
+    if ignores(np.roll(y, 1)):
+        yield (
+            "A broadcast shape: it ignores which label belongs to which row, as when (n, 1) minus "
+            "(n,) makes (n, n)."
+        )
+    for row, which in ((len(y) - 1, "last"), (0, "first")):
+        if ignores(np.where(np.arange(len(y)) == row, 1 - y, y)):
+            yield f"It ignores the {which} row. Look for a slice or a batch that is left out."
+    if all(len(f.estimates.probe.rest[1]) > 60 for f in findings):
+        yield "Only with many rows. Look at how they are split into batches."
+
+
+def _coordinates(findings: list[Finding], derivative: Function) -> Iterator[str]:
+    several = [f for f in findings if f.estimates.probe.theta.size > 1]
+    wrong = [
+        np.flatnonzero(f.differs.any(axis=0) @ np.abs(f.estimates.directions)) for f in several
+    ]
+    if several and all(len(where) == 1 for where in wrong):
+        places = {int(where[0]) for where in wrong}
+        if len(places) == 1:
+            name = derivative.layout.name(places.pop())
+            yield f"Only one coordinate, {name}. Look for a term that treats it apart."
+        elif all(
+            where[0] == f.estimates.probe.theta.size - 1
+            for where, f in zip(wrong, several, strict=True)
+        ):
+            yield "Only one coordinate, the last. Look for a term that treats it apart."
+    if is_slight(findings):
+        yield "Only in the last digits. Look for a float32 cast, an epsilon or a rounded constant."

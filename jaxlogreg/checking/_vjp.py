@@ -1,0 +1,116 @@
+"""The public `check_vjp`: a backward rule is the gradient of <cotangent, function>."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.checking._calling import given_inputs, roles, torch_code
+from jaxlogreg.checking._evidence.check import Code
+from jaxlogreg.checking._evidence.probes import in_float64
+from jaxlogreg.checking._gradient import check_gradient, checking, positions
+from jaxlogreg.checking._verdict.report import Report
+
+
+def check_vjp(
+    function: Callable[..., Any],
+    *,
+    at: Any,
+    argnums: int | Sequence[int] | None = None,
+    within: float | None = None,
+) -> Report:
+    """Return a report on the backward rule of a `jax.custom_vjp` or `torch.autograd.Function`.
+
+    The rule is given a random cotangent, and then its negative.
+
+    Args:
+        function: Returns an array or several. It may be any function that uses the rule.
+        at: A tuple of its arguments, to check at and around.
+        argnums: The arguments to differentiate in. By default, all for which the rule returns
+            something other than None or zeros, and all that are named like parameters.
+        within: As for `check_gradient`.
+    """
+    if not callable(function):
+        raise TypeError(f"The function is a {type(function).__name__}. Pass the function itself.")
+    at = given_inputs.as_tuple(at)
+    owner: Any = getattr(function, "__self__", function)
+    is_torch_rule = hasattr(owner, "apply") and hasattr(owner, "backward")
+    names = given_inputs.names_of(function, len(at))
+    if is_torch_rule:
+        function, names = owner.apply, given_inputs.names_of(owner.forward, len(at) + 1)
+        names = names[1:] if names[0] in ("ctx", "self", "context") else names[:-1]
+    pair = _in_torch if is_torch_rule or torch_code.has_tensor(at) else _in_jax
+    with checking(at):
+        at = in_float64(at)
+        chosen = positions(argnums) or _differentiated(pair, function, at, names)
+    for sign in (1, -1):
+        loss, gradient = pair(function, chosen, sign)
+        parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names]
+        loss.__signature__ = inspect.Signature(parameters)
+        if not (report := check_gradient(loss, gradient, at=at, argnums=chosen, within=within)):
+            break
+    note = "The loss is the result times a random cotangent, and the gradient is the backward rule."
+    if report.verdict == "wrong" and _ignores_cotangent(pair, function, at, chosen):
+        pattern = "The rule ignores its incoming gradient. Multiply by it."
+        report = dataclasses.replace(report, pattern=pattern)
+        note = f"{note} {pattern}"
+    return dataclasses.replace(report, text=f"{report.text}\n{note}")
+
+
+def _differentiated(pair: Code, function: Code, at: Any, names: Sequence[str]) -> tuple[int, ...]:
+    chosen = []
+    for place, name in enumerate(names):
+        with contextlib.suppress(Exception):  # Not every argument can be differentiated in.
+            slopes = jax.tree.leaves(pair(function, (place,), 1)[1](*at))
+            if any(map(np.any, slopes)) or roles.is_called(name, "theta", "bias", "logits"):
+                chosen.append(place)
+    return tuple(chosen) or (0,)
+
+
+def _ignores_cotangent(pair: Code, function: Code, at: Any, chosen: tuple[int, ...]) -> bool:
+    with checking(at), contextlib.suppress(Exception):
+        one, other = (jax.tree.leaves(pair(function, chosen, sign)[1](*at)) for sign in (1, -1))
+        return any(np.any(a) and np.array_equal(a, b) for a, b in zip(one, other, strict=True))
+    return False
+
+
+def _cotangents(outputs: list[Any], sign: int) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    shapes = [tuple(np.shape(output)) for output in outputs]
+    return [np.asarray(sign * rng.uniform(0.3, 0.8, s) * rng.choice([-1, 1], s)) for s in shapes]
+
+
+def _in_jax(function: Code, argnums: tuple[int, ...], sign: int) -> tuple[Any, Code]:
+    def loss(*arguments: Any) -> Any:
+        outputs = jax.tree.leaves(function(*arguments))
+        return sum(jnp.sum(o * c) for o, c in zip(outputs, _cotangents(outputs, sign), strict=True))
+
+    slopes = jax.grad(loss, argnums if len(argnums) > 1 else argnums[0])
+    return loss, lambda *arguments: slopes(*arguments)
+
+
+def _in_torch(function: Code, argnums: tuple[int, ...], sign: int) -> tuple[Any, Code]:
+    torch = sys.modules["torch"]
+
+    def forward(arguments: Any) -> tuple[Any, list[Any]]:
+        tensors = list(torch_code.as_tensors(arguments))
+        for place in argnums:
+            tensors[place] = torch.as_tensor(tensors[place]).requires_grad_()
+        with torch_code.widened():
+            outputs = jax.tree.leaves(function(*tensors))
+        pairs = zip(outputs, _cotangents(outputs, sign), strict=True)
+        return sum((o * torch.from_numpy(c)).sum() for o, c in pairs), [tensors[i] for i in argnums]
+
+    def gradient(*arguments: Any) -> Any:
+        value, inputs = forward(arguments)
+        with torch_code.widened():
+            slopes = torch.autograd.grad(value, inputs, allow_unused=True, materialize_grads=True)
+        return in_float64(slopes if len(slopes) > 1 else slopes[0])
+
+    return lambda *arguments: forward(arguments)[0].item(), gradient

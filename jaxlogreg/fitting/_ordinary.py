@@ -1,0 +1,133 @@
+"""An ordinary call of `fit`: float64, and an exception for whatever has no answer."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.threads import quiet_blas
+from jaxlogreg._data.reading import Data
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.optimum.separation import can_separate, infinite_columns
+from jaxlogreg._engine.optimum.ties import Ties
+from jaxlogreg._engine.policy import LARGE_FACTOR, Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Solution
+from jaxlogreg._engine.run import run
+from jaxlogreg._engine.solver.display import progress_line
+from jaxlogreg._engine.solver.loop import RUNNING, is_retryable
+from jaxlogreg.errors import ConvergenceError, SeparationError, Status
+from jaxlogreg.fitting._optimizers import View, estimator
+from jaxlogreg.fitting._separation_messages import separation_error
+from jaxlogreg.fitting._solve import solve
+
+CUSTOM_HINT = (
+    " Your loss may have no finite minimum on these data, as when the classes are separated, or "
+    "may not be finite and twice differentiable at the logits reached."
+)
+
+
+@contextlib.contextmanager
+def solving(threads_in_blas: bool = False) -> Iterator[None]:
+    # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
+    blas = contextlib.nullcontext() if threads_in_blas else quiet_blas
+    with blas, progress_line(), np.errstate(all="ignore"):
+        yield
+
+
+def outcome(
+    plan: Plan, problem: Problem, data: Data, last: Outcome | None = None, ties: Ties | None = None
+) -> tuple[Outcome, str]:
+    """Return the outcome, and what to warn of if the caller's own limits stopped it short."""
+    with solving(plan.forms_hessian and plan.shape.size > LARGE_FACTOR):
+        end = solve(plan, problem, data.source, verdict, last)
+        status = Status(int(end.progress.status))
+        separation = _separation(problem, data, end) if status == Status.SEPARATED else None
+        if status == Status.CONVERGED:
+            if data.columns.has_shrunk_levels:
+                point = (ties or Ties(data.source)).shortest(end.task.objective, end.progress.point)
+                end = end._replace(progress=end.progress._replace(point=point))
+            return end, ""
+    if problem.optimizer is not None:
+        remedy = "Or try another learning rate, or solver='auto'."
+        return end, str(separation or f"{status.message} {remedy}")
+    if separation is not None:
+        raise separation
+    if status == RUNNING and problem.max_iter is not None:
+        return end, status.message
+    cause = Status.SINGULAR if status == Status.SINGULAR else Status.STALLED
+    hint = CUSTOM_HINT if problem.likelihood.takes_raw_labels else ""
+    raise ConvergenceError(
+        f"The fit stopped after {end.progress.n_iter} steps. {cause.message}{hint}"
+    )
+
+
+def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
+    """Rule out separation, then try the plan's fallbacks in turn."""
+    source, attempts, is_new = end.task.source, _fallbacks(plan, end), True
+    while end.progress.status == RUNNING or is_retryable(end.progress.status):
+        solved = end.inner or end
+        if is_new and can_separate(solved.task.objective):
+            infinite: Array = infinite_columns(solved)
+            if infinite.any():
+                # Outside the rows' span lie directions that change nothing, so all can take part.
+                infinite = infinite if end.span is None else end.task.objective.unpenalised
+                return end.with_status(Status.SEPARATED)._replace(infinite=infinite)
+        if (attempt := next(attempts, None)) is None:
+            return end.with_status(Status.STALLED) if end.progress.status == RUNNING else end
+        end = run(attempt, problem, source, end.with_status(RUNNING))._replace(is_fallback=True)
+        is_new = attempt.coordinates not in ("kept", "reconditioned")
+    return end
+
+
+def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
+    if end.span is not None:  # Rounding has tilted the span, so fit all the columns.
+        shape = plan.shape._replace(n_columns=end.task.source.shape[1])
+        if plan.needs_hessian and shape.size > policy.MOST_PARAMETERS:
+            return
+        yield (plan := policy.choose(shape, plan.traits, plan.request._replace(one_l2=False)))
+    yield from policy.fallbacks(plan)
+
+
+def solution(problem: Problem, end: Outcome) -> Solution:
+    objective, progress = end.task.objective, end.progress
+    status, history = Status(int(progress.status)), progress.history
+    with np.errstate(all="ignore"):
+        point = np.where(objective.free, progress.point, 0)
+        nll = progress.value - objective.penalty(point)
+        # Far from the optimum, the objective less the penalty may have no digits left.
+        if problem.optimizer is not None:
+            nll = View(objective, end.task.source).over(end.task.source, point).value
+        if problem.likelihood.has_firth_penalty:
+            nll = objective.ask(end.task.source, Gradient, point).value
+        intercept, coef = estimator(problem)(objective, point)
+    free = objective.basis.free
+    if status == Status.CONVERGED and problem.optimizer is None:
+        history = np.maximum(history, progress.value)  # The search rounded some to float32.
+    n_iter = int(progress.n_iter)
+    return Solution(intercept, coef, free, status, np.float64(nll), n_iter, history, end.monitored)
+
+
+def _separation(problem: Problem, data: Data, end: Outcome) -> SeparationError:
+    assert end.infinite is not None
+    n, d = data.source.shape
+    is_plain = problem.optimizer is None and not problem.penalised.any() and len(data.classes) == 2
+    # Firth's summary rests on a likelihood, which weights that are not counts do not give.
+    firth_works = (
+        is_plain
+        and problem.likelihood.link.is_logistic
+        and n > d
+        and end.task.totals.weight % 1 == 0
+    )
+    classes = data.classes if problem.is_present is None else data.classes[problem.is_present]
+    aliased = ~(end.inner or end).task.objective.basis.free[1:] if end.span is None else False
+    return separation_error(
+        data.source,
+        end.infinite,
+        aliased,
+        data.columns,
+        classes,
+        bool(problem.fit_intercept),
+        bool(firth_works),
+    )

@@ -1,0 +1,83 @@
+"""Which rows the model fits badly, and which move it, as R's glm defines them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import special
+
+from jaxlogreg._data.frames.indexes import index_of
+from jaxlogreg.inference._information.inference import Inference
+from jaxlogreg.inference._information.whitened import FittedRows, Whitened
+from jaxlogreg.inference._report import MOST_ROWS, PrintedTable, Result, cells
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FULL_LEVERAGE = 1 - 1e-9  # Leverages are known to about 11 digits.
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Diagnostics(Result):
+    """One entry for each row of the data; NaN if it was dropped or has no weight.
+
+    A weighted row counts as a whole, with all its repeats or trials.
+
+    Attributes:
+        leverage: The diagonal of the hat matrix. It adds up to the number of estimates.
+        cooks_distance: NaN also where the leverage is 1.
+        index: That of the rows, if they came in a pandas frame.
+    """
+
+    __module__ = "jaxlogreg.inference"
+
+    leverage: np.ndarray
+    cooks_distance: np.ndarray
+    deviance_residual: np.ndarray
+    pearson_residual: np.ndarray
+    index: "pd.Index | None"
+
+    def _index(self) -> "pd.Index | None":
+        return self.index
+
+    def _columns(self) -> Mapping[str, np.ndarray]:
+        return {name: values for name, values in vars(self).items() if name != "index"}
+
+    def _table(self) -> PrintedTable:
+        shown = np.argsort(-self.cooks_distance, kind="stable")[:MOST_ROWS]
+        numbers = [(name, cells(values[shown])) for name, values in self._columns().items()]
+        title = f"The {len(shown)} most influential of {len(self.leverage):,} rows"
+        rows = list(map(str, shown if self.index is None else self.index[shown]))
+        how = "are counted from 0" if self.index is None else "go by the frame's index"
+        note = f"Rows {how}; to_frame() has them all, in order."
+        return PrintedTable(title, [("row", rows), *numbers], [note])
+
+
+def of_rows(inference: Inference) -> Diagnostics:
+    inference.require_two_classes(
+        "diagnostics()", "a row's residual and leverage are then not single numbers"
+    )
+    fit = inference.fit
+    used = np.concatenate([rows.weight > 0 for rows in fit.data.source.chunks()])
+    values = np.full((4, len(used)), np.nan)
+    values[:, used] = np.hstack([_of_block(fit, block) for block in fit.blocks()])
+    leverage, cooks, deviance, pearson = values
+    index = None if fit.data.given is None else index_of(fit.data.given.X)
+    return Diagnostics(leverage, cooks, deviance, pearson, index)
+
+
+def _of_block(fit: Whitened, block: FittedRows) -> np.ndarray:
+    (X, y, weight, _), logits = block.rows, block.logits
+    terms = fit.data.likelihood.terms(logits, y, weight)
+    leverage = terms.hessians.diagonal * ((fit.design(X) @ fit.to_logits[:, 0]) ** 2).sum(axis=1)
+    # This is (y - p) / sqrt(p (1 - p)), in a form that survives p rounding to 0 or 1.
+    above = np.where(y > 0, y * np.exp(-logits / 2), 0)
+    below = np.where(y < 1, (1 - y) * np.exp(logits / 2), 0)
+    pearson = np.sqrt(weight) * (above - below)
+    saturated = weight * (special.entr(y) + special.entr(1 - y))
+    deviance = np.sign(pearson) * np.sqrt(2 * np.maximum(terms.loss - saturated, 0))
+    cooks = pearson**2 * leverage / (1 - leverage) ** 2 / fit.size
+    return np.array(
+        [leverage, np.where(leverage < FULL_LEVERAGE, cooks, np.nan), deviance, pearson]
+    )

@@ -1,0 +1,1 @@
+"""Probabilities and their changes, with errors by the delta method."""

@@ -1,0 +1,205 @@
+"""Averages over a fit's rows of the probabilities, or of their slopes, with their gradients.
+
+The gradients are derived by hand, since compiling would cost more than the whole computation. The
+tests hold them to `jax.jacobian`. With p the softmax of the logits, and v the logits' derivative
+in a variable:
+
+    J[k, j] = d p[k] / d logit[j] = p[k] ((k == j) - p[j])
+    slope[k] = p[k] (v[k] - p @ v)
+    d slope[k] / d logit[j] = J[k, j] (v[k] - p @ v) - p[k] slope[j]
+    d slope[k] / d v[j] = J[k, j]
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._data import inputs, tables
+from jaxlogreg._data.frames.cells import blanks, is_blank, spelt
+from jaxlogreg._data.frames.frame import column_name
+from jaxlogreg._data.inputs import PerRow
+from jaxlogreg._data.recoding import Recoder
+from jaxlogreg._data.tables import Table
+from jaxlogreg.errors import DataError, Fault
+from jaxlogreg.inference._information.inference import Inference
+from jaxlogreg.inference._information.least_squares import NEGLIGIBLE
+from jaxlogreg.inference._information.observations import Given
+from jaxlogreg.inference._information.whitened import CHANGED
+from jaxlogreg.model import Model
+
+MOST_GROUPS = 100  # A column with more values is a measurement or an identifier.
+BLOCK_ENTRIES = 2**19  # 4 MB, as in the fit's own passes.
+
+
+class Average(NamedTuple):
+    """An average for each group and each class shown; NaN where it is not estimable.
+
+    Attributes:
+        gradient: In the fit's estimates, which are the last axis.
+    """
+
+    value: np.ndarray
+    gradient: np.ndarray
+
+
+class Population:
+    """The fit's rows of positive weight, in groups, with one variable free to change.
+
+    Attributes:
+        groups: Their labels. Without `by` there is one, which is blank.
+        shown: The positions of the classes that are averaged: the second of two, or else all.
+        levels: A categorical variable's, the reference first; or None.
+    """
+
+    def __init__(self, inference: Inference, variable: str, by: str | None) -> None:
+        model, data = inference.model, inference.fit.data
+        if data.given is None:
+            raise ValueError(
+                "Effects need the table's own columns, which a Stream does not keep. Summarize a "
+                "frame, an array or a .npy file, or read the summary's marginal_effect."
+            )
+        self._inference, self.variable = inference, column_name(variable)
+        self._recoder = Recoder(model.schema.columns, _read_again(model, data.given))
+        term = self._recoder.variable(self.variable)
+        self._used = np.flatnonzero(data.given.weight > 0)
+        self._require_unchanged()
+
+        self.levels = None
+        if term.levels:  # Where every level has a column, the first stands as the reference.
+            self.levels = sorted(term.levels, key=lambda level: level != term.baseline)
+        self.shown = [1] if len(model.classes) == 2 else list(range(len(model.classes)))
+        self.groups, self._group = self._grouped(by)
+        weight = data.given.weight[self._used]
+        self._share = weight / np.bincount(self._group, weight)[self._group]
+
+    def distinct_values(self) -> np.ndarray:
+        """Return a numeric variable's, in order."""
+        return np.unique(self._recoder.column(self.variable)[self._used])
+
+    def probability(self, value: str | float | None = None) -> Average:
+        """Return the average probability with the variable set to a value, or as it is."""
+
+        def of_rows(rows: np.ndarray, shares: np.ndarray) -> Average:
+            if value is None:
+                X, offset = self._recoder.coded(rows)
+            else:
+                X, offset = self._recoder.changed(rows, self.variable, value)
+            X, logits = self._with_logits(X, offset, constant=1)
+            p = special.softmax(logits, axis=0)
+            gradients = [self._summed(shares, _jacobian(p, k), X) for k in self.shown]
+            means = self._if_estimable(shares @ p[self.shown].T, shares, X)
+            return Average(means, np.stack(gradients, axis=1))
+
+        return self._total(of_rows)
+
+    def slope(self) -> Average:
+        """Return the average derivative of the probability in a numeric variable."""
+
+        def of_rows(rows: np.ndarray, shares: np.ndarray) -> Average:
+            X, logits = self._with_logits(*self._recoder.coded(rows), constant=1)
+            dX, v = self._with_logits(*self._recoder.derivative(rows, self.variable), constant=0)
+            if not np.isfinite(v).all():
+                raise ValueError(
+                    f"The slope in {self.variable!r} is infinite in some rows, as that of sqrt is "
+                    "at 0. Compare probabilities at values of your choice with curve()."
+                )
+            p = special.softmax(logits, axis=0)
+            centred = v - (p * v).sum(axis=0)
+            slopes, gradients = p * centred, []
+            for k in self.shown:
+                J = _jacobian(p, k)
+                in_logits = J * centred[k] - p[k] * slopes
+                gradients.append(self._summed(shares, in_logits, X) + self._summed(shares, J, dX))
+            means = self._if_estimable(shares @ slopes[self.shown].T, shares, dX)
+            return Average(means, np.stack(gradients, axis=1))
+
+        return self._total(of_rows)
+
+    def _total(self, of_rows: Callable[[np.ndarray, np.ndarray], Average]) -> Average:
+        parts = [of_rows(rows, shares) for rows, shares in self._blocks()]
+        return Average(*(np.sum(part, axis=0) for part in zip(*parts, strict=True)))
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield some rows of the table, and the share that each has in each group's average."""
+        size = BLOCK_ENTRIES // (sum(self._inference.fit.theta.shape) + len(self.groups)) + 1
+        for first in range(0, len(self._used), size):
+            own = slice(first, first + size)
+            is_member = self._group[own] == np.arange(len(self.groups))[:, None]
+            yield self._used[own], is_member * self._share[own]
+
+    def _with_logits(
+        self, X: np.ndarray, offset: Array, constant: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return X after a column for the intercept, and the logits with the classes first."""
+        rows = np.empty((len(X), 1 + X.shape[1]), order="F")
+        rows[:, 0], rows[:, 1:] = constant, X
+        logits = self._inference.fit.theta.T @ rows.T
+        if offset.ndim == 2:
+            logits += offset.T
+        elif len(logits) == 2:
+            logits[1] += offset
+        return rows, logits
+
+    def _summed(self, shares: np.ndarray, in_logits: np.ndarray, X: np.ndarray) -> np.ndarray:
+        """Return each group's gradient in the estimates, given each row's in its logits."""
+        free = self._inference.fit.free
+        return np.hstack([((shares * of_class) @ X)[:, free] for of_class in in_logits[1:]])
+
+    def _if_estimable(self, means: np.ndarray, shares: np.ndarray, X: np.ndarray) -> np.ndarray:
+        spoilt = shares @ ~self._inference.aliases.are_estimable(X) > 0
+        return np.where(spoilt[:, None], np.nan, means)
+
+    def _grouped(self, by: str | None) -> tuple[tuple[str, ...], np.ndarray]:
+        """Return the groups' labels, and each row's position among them."""
+        group = np.zeros(len(self._used), int)
+        if by is None:
+            return ("",), group
+        by = column_name(by)
+        column = self._recoder.column(by)[self._used]
+        present = set(column.tolist() if column.dtype == object else np.unique(column).tolist())
+        if any(map(is_blank, present)):
+            row = int(self._used[np.argmax(blanks(column))])
+            remedy = "Give such rows a level of their own, or drop them before fitting."
+            raise DataError(Fault("has a missing value", remedy, row=row, column=by))
+        if len(present) > MOST_GROUPS:
+            problem = f"has {len(present):,} values, and by= takes at most {MOST_GROUPS}"
+            raise DataError(Fault(problem, "Add a column of bands, and name that.", column=by))
+        variables = self._inference.model.schema.columns.variables
+        known = next((term.levels for term in variables if term.name == by), None)
+        values = [value for value in known or sorted(present) if value in present]
+        for k, value in enumerate(values):
+            group[column == value] = k
+        return tuple(map(spelt, values)), group
+
+    def _require_unchanged(self) -> None:
+        """Raise unless the caller's table still codes to the rows that were summarized."""
+        tally, first = self._inference.fit.data.tally, 0
+        allowed = NEGLIGIBLE * np.maximum(abs(tally.low), abs(tally.high))
+        for block in self._inference.fit.blocks():
+            rows = self._used[first : first + len(block.logits)]
+            first += len(rows)
+            X, offset = self._recoder.coded(rows)
+            offset = inputs.per_logit(offset, block.rows.offset.shape[1:])
+            is_same = (abs(X - block.rows.X) <= allowed).all()
+            if not is_same or not np.allclose(offset, block.rows.offset):
+                raise ValueError(CHANGED)
+
+
+def _jacobian(p: np.ndarray, k: int) -> np.ndarray:
+    """Return J[k], shape (K, n). Its entries add up to 0, which keeps the digits of 1 - p[k]."""
+    J = -p[k] * p
+    J[k] = 0
+    J[k] = -J.sum(axis=0)
+    return J
+
+
+def _read_again(model: Model, given: Given) -> Table:
+    """Return the caller's table, in which the rows that had no weight may hold anything."""
+    how = model.schema.reading()._replace(has_outcome=False)
+    try:
+        return tables.read(given.X, PerRow(None, given.weight, given.offset), how)
+    except ValueError as error:
+        raise ValueError(CHANGED) from error

@@ -1,0 +1,192 @@
+"""The public `evaluate`: how well a model ranks and calibrates any rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxlogreg._data.inputs import PerRow, VectorLike
+from jaxlogreg._data.reading import DataLike
+from jaxlogreg.errors import ConvergenceError, SeparationError
+from jaxlogreg.fitting._fit import fit
+from jaxlogreg.inference._evaluation import auc
+from jaxlogreg.inference._evaluation.scored import Scored, scored
+from jaxlogreg.inference._information import method
+from jaxlogreg.inference._information.tally import are_whole
+from jaxlogreg.inference._report import Column, PrintedTable, Result, cells, limit_columns
+from jaxlogreg.inference._summarize import require_level, summarize
+from jaxlogreg.model._model import Model, require_model
+
+MEASURES = {
+    "auc": "AUC",
+    "brier": "Brier score",
+    "log_loss": "log loss",
+    "calibration_intercept": "calibration intercept",
+    "calibration_slope": "calibration slope",
+}
+CONSTANT = 1e-7  # Logits that spread less than this, beside their size, would be aliased.
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation(Result):
+    """A model's performance on some rows. What cannot be found is NaN, and a note says why.
+
+    Attributes:
+        n: The sum of the weights, or the number of rows under sampling weights.
+        events: How many of those are of the second class; NaN with more classes.
+        auc_interval: DeLong's, cut off at 0 and 1.
+        brier: The mean squared error of the probability; with more than two classes, its sum
+            over them.
+        log_loss: The mean negative log-probability of the outcome.
+        calibration_intercept: What the logits should be shifted by, their slope held at 1. It is
+            above 0 if the model predicts too few events.
+        calibration_slope: That of the outcome on the logits. It is below 1 if they are too extreme.
+    """
+
+    __module__ = "jaxlogreg.inference"
+
+    level: float
+    n: float
+    events: float
+    auc: float
+    auc_se: float
+    auc_interval: np.ndarray
+    brier: float
+    log_loss: float
+    calibration_intercept: float
+    calibration_intercept_interval: np.ndarray
+    calibration_slope: float
+    calibration_slope_interval: np.ndarray
+    notes: tuple[str, ...]
+
+    def _columns(self) -> Mapping[str, Column]:
+        limits = np.array([getattr(self, f"{name}_interval", [np.nan] * 2) for name in MEASURES])
+        return {
+            "measure": list(MEASURES),
+            "estimate": np.array([getattr(self, name) for name in MEASURES]),
+            "lower": limits[:, 0],
+            "upper": limits[:, 1],
+        }
+
+    def _table(self) -> PrintedTable:
+        numbers = {name: np.asarray(column) for name, column in self._columns().items()}
+        columns = [
+            ("", list(MEASURES.values())),
+            ("estimate", cells(numbers["estimate"].round(10) + 0.0)),  # Not -1e-16, nor -0.
+            *limit_columns(self.level, numbers["lower"], numbers["upper"]),
+        ]
+        events = "" if np.isnan(self.events) else f"{self.events:.10g} events out of "
+        return PrintedTable(f"Evaluation: {events}n {self.n:.10g}", columns, self.notes)
+
+
+class _Estimate(NamedTuple):
+    value: float = np.nan
+    se: float = np.nan
+    lower: float = np.nan
+    upper: float = np.nan
+
+
+def evaluate(
+    model: Model,
+    X: DataLike,
+    y: VectorLike | None = None,
+    *,
+    sample_weight: VectorLike | None = None,
+    offset: VectorLike | None = None,
+    weights: str | None = None,
+    level: float = 0.95,
+    unseen: str = "error",
+    missing: str | None = None,
+) -> Evaluation:
+    """Return the AUC, the Brier score, the log loss and the calibration of a model on any rows.
+
+    Args:
+        model: Any fit that gives probabilities, penalised or not.
+        X: As for `fit`, like `y`, `sample_weight` and `offset`. Those default to the columns that
+            the model was fitted with.
+        weights: As for `summarize`.
+        level: The intervals' coverage.
+        unseen: As for the predict methods.
+        missing: "drop" leaves out the rows with a missing value. By default, as in the fit.
+
+    Example:
+        >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
+        >>> evaluate(fit(X, y), X, y).auc
+        0.8125
+    """
+    require_model(model, "evaluate")
+    method.require_known(None, None, weights)
+    require_level(level)
+    rows = scored(model, X, PerRow(y, sample_weight, offset), unseen, missing)
+    is_binary = rows.logits.ndim == 1
+    shares = np.c_[1 - rows.y, rows.y] if is_binary else rows.y
+    may_be_counts = are_whole(rows.weight) or bool((shares % 1).any())
+    sampling = weights == "sampling" or not may_be_counts
+    counts = np.ones(len(shares)) if sampling else rows.weight
+
+    notes = []
+    area = intercept = slope = _Estimate()
+    if not is_binary:
+        notes.append("The AUC and calibration need two classes.")
+    elif not shares.any(axis=0).all():
+        notes.append("The AUC and calibration need rows of both classes.")
+    else:
+        area = _auc(rows, sampling, level)
+        intercept = _calibration(rows, sampling, level, has_slope=False)
+        slope = _calibration(rows, sampling, level, has_slope=True)
+        if np.isnan(slope.value):
+            notes.append("There is no slope: the logits are constant, or separate the classes.")
+    if sampling or (rows.weight != 1).any():
+        notes.append(f"Weights are read as {'sampling weights' if sampling else 'counts'}.")
+    if rows.n_dropped:
+        notes.append(f"Rows dropped for missing values: {rows.n_dropped}.")
+
+    logits = np.c_[np.zeros(len(shares)), rows.logits] if is_binary else rows.logits
+    log_p = special.log_softmax(logits, axis=1)
+    # A proportion stands for trials of each class, so it is the errors that are averaged.
+    squared = shares * np.expm1(log_p) ** 2 + (1 - shares) * np.exp(2 * log_p)
+    squared = squared[:, 1] if is_binary else squared.sum(axis=1)
+    return Evaluation(
+        level=level,
+        n=float(counts.sum()),
+        events=float(counts @ rows.y) if is_binary else np.nan,
+        auc=area.value,
+        auc_se=area.se,
+        auc_interval=np.array([area.lower, area.upper]),
+        brier=float(np.average(squared, weights=rows.weight)),
+        log_loss=float(
+            np.average(-(shares * np.where(shares > 0, log_p, 0)).sum(axis=1), weights=rows.weight)
+        ),
+        calibration_intercept=intercept.value,
+        calibration_intercept_interval=np.array([intercept.lower, intercept.upper]),
+        calibration_slope=slope.value,
+        calibration_slope_interval=np.array([slope.lower, slope.upper]),
+        notes=tuple(notes),
+    )
+
+
+def _auc(rows: Scored, sampling: bool, level: float) -> _Estimate:
+    events, others = rows.weight * rows.y, rows.weight * (1 - rows.y)
+    area, se = auc.with_error(rows.logits, events, others, sampling=sampling)
+    reach = special.ndtri((1 + level) / 2) * se
+    return _Estimate(area, se, *np.clip([area - reach, area + reach], 0, 1))
+
+
+def _calibration(rows: Scored, sampling: bool, level: float, *, has_slope: bool) -> _Estimate:
+    """Return the outcome's slope on the logits, or else its intercept with them as an offset."""
+    logits = rows.logits
+    if has_slope and np.ptp(logits) <= CONSTANT * max(abs(logits).max(), 1):
+        return _Estimate()
+    X = (logits if has_slope else np.ones(len(logits)))[:, None]
+    weight, offset = rows.weight, None if has_slope else logits
+    try:
+        line = fit(X, rows.y, sample_weight=weight, offset=offset, fit_intercept=has_slope)
+    except (SeparationError, ConvergenceError):
+        return _Estimate()
+    weights = "sampling" if sampling else None
+    summary = summarize(
+        line, X, rows.y, sample_weight=weight, offset=offset, weights=weights, level=level
+    )
+    return _Estimate(float(summary.estimate[-1]), summary.se[-1], *summary.interval[-1])

@@ -1,0 +1,1 @@
+"""Tests of terms and of nested models, and profile intervals."""

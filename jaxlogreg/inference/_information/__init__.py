@@ -1,0 +1,1 @@
+"""A fit beside its data: the information matrix, and the estimates' covariance."""

@@ -1,0 +1,170 @@
+"""The public `summarize`: check that inference is sound, then carry it out."""
+
+import numpy as np
+from scipy import special
+
+from jaxlogreg._common.wording import listed
+from jaxlogreg._data.inputs import PerRow, VectorLike
+from jaxlogreg._data.reading import DataLike
+from jaxlogreg._engine.policy import MOST_PARAMETERS
+from jaxlogreg.errors import DataError, Fault
+from jaxlogreg.inference import _measures
+from jaxlogreg.inference._coefficients import prefixes
+from jaxlogreg.inference._hypotheses import profile
+from jaxlogreg.inference._information import observations
+from jaxlogreg.inference._information.inference import Inference, computing
+from jaxlogreg.inference._information.method import chosen, require_known
+from jaxlogreg.inference._summary import Summary
+from jaxlogreg.model._model import Model, require_model
+
+
+def summarize(
+    model: Model,
+    X: DataLike,
+    y: VectorLike | None = None,
+    *,
+    sample_weight: VectorLike | None = None,
+    offset: VectorLike | None = None,
+    covariance: str | None = None,
+    cluster: VectorLike | None = None,
+    intervals: str | None = None,
+    weights: str | None = None,
+    level: float = 0.95,
+) -> Summary:
+    """Return standard errors, tests, intervals and measures of fit.
+
+    Args:
+        model: An unpenalised fit, or a Firth fit.
+        X: As given to `fit`, like `y`, `sample_weight` and `offset`. Those default to the columns
+            that the model was fitted with. A `Stream` holds all four.
+        covariance: "model", which reads weights as counts, or the sandwich: "hc0", "hc1" or
+            "hc3". By default "model", or under sampling weights the errors of R's svyglm.
+        cluster: Each row's cluster, of any type, or a column's name. The sandwich is then taken
+            over the G clusters and multiplied by G / (G - 1), and t has G - 1 degrees of freedom.
+            Not for a `Stream`.
+        intervals: "wald", or "profile" for the profile likelihood with likelihood-ratio p-values.
+            By default "wald", or "profile" for a Firth fit.
+        weights: "sampling" says that each row is one unit, whatever its weight. That is the
+            default if y holds classes and the weights are not whole numbers.
+        level: The intervals' coverage.
+
+    Example:
+        >>> import jaxlogreg as jlr
+        >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
+        >>> print(f"{summarize(jlr.fit(X, y), X, y).se[1]:.6f}")
+        0.432242
+    """
+    require_model(model, "summarize")
+    require_known(covariance, intervals, weights)
+    require_level(level)
+    _require_sound(model)
+    with computing(model):
+        data = observations.read(model, X, PerRow(y, sample_weight, offset, cluster))
+        method = chosen(
+            data.tally,
+            covariance,
+            intervals,
+            weights,
+            firth=model.schema.firth,
+            clustered=cluster is not None,
+        )
+        inference = Inference.of(model, data, method, level)
+        fit = inference.fit
+        effects = _measures.marginal_effects(model, fit)
+        of_fit = _measures.of_fit(model, inference)
+
+        shown = slice(0 if model.schema.fit_intercept else 1, None)
+        classes, names = model.schema.classes, ("intercept", *model.feature_names)[shown]
+        estimated = np.tile(fit.free[shown], len(classes) - 1)
+        matrix = np.full((len(estimated),) * 2, np.nan)
+        matrix[np.ix_(estimated, estimated)] = _raw_covariance(inference)
+        estimate, se = fit.theta[shown, 1:].T.ravel(), np.sqrt(np.diag(matrix))
+        limits, p_value = np.zeros((len(se), 2)), np.full(len(se), np.nan)
+        limits[estimated], p_value[estimated] = _tests(inference, (estimate / se)[estimated])
+
+    effects = np.where(
+        fit.free[:, None], np.r_[np.full((1, len(classes)), np.nan), effects], np.nan
+    )
+    first, *others = model.schema.class_names
+    return Summary(
+        title=f"{'Firth logistic' if model.schema.firth else 'Logistic'} regression: log-odds of "
+        f"{others[0] if len(others) == 1 else 'each class'} against {first}",
+        notes=(*_notes(inference), *model.notes),
+        level=level,
+        names=tuple(prefix + name for prefix in prefixes(model) for name in names),
+        estimate=estimate,
+        se=se,
+        covariance=matrix,
+        p_value=p_value,
+        df=inference.df,
+        interval=estimate[:, None] + se[:, None] * limits,
+        marginal_effect=effects[shown, 1:].T.ravel(),
+        _inference=inference,
+        **of_fit,
+    )
+
+
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level is {level!r}. Pass a number between 0 and 1, such as 0.95.")
+
+
+def _raw_covariance(inference: Inference) -> np.ndarray:
+    root = inference.fit.to_raw
+    if inference.method.covariance != "model":  # Through a root, no variance rounds to below 0.
+        variances, directions = np.linalg.eigh(inference.covariance)
+        root = root @ (directions * np.sqrt(np.maximum(variances, 0)))
+    return root @ root.T
+
+
+def _tests(inference: Inference, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the limits, in standard errors from the estimates, and the p-values to match."""
+    fit, critical = inference.fit, inference.critical
+    if inference.method.intervals == "profile":
+        return profile.distances(fit, critical), special.chdtrc(1, profile.likelihood_ratios(fit))
+    return np.array([-critical, critical]), inference.p_value(z)
+
+
+def _notes(inference: Inference) -> list[str]:
+    method, df, tally = inference.method, inference.df, inference.fit.data.tally
+    notes = [f"Standard errors: {inference.errors}. Intervals: {method.intervals}."]
+    if method.intervals == "profile":
+        notes.append("p-values are those of likelihood-ratio tests.")
+    if np.isfinite(df):
+        notes.append(f"Degrees of freedom of t: {df:.0f}.")
+    if method.sampling:
+        unit = "cluster" if method.covariance == "cluster" else "row"
+        notes.append(f"Weights are read as sampling weights, with each {unit} a unit.")
+    elif tally.has_weights:
+        notes.append(
+            f"Weights are read as counts of {'trials' if tally.has_proportions else 'rows'}."
+        )
+    return notes
+
+
+def _require_sound(model: Model) -> None:
+    if not model.converged:
+        raise ValueError(
+            "Only a converged fit can be summarized. Fit again with the default solver and limits."
+        )
+    if model.is_penalised:
+        raise ValueError(
+            "The fit is penalised, so its estimates are shrunk and p-values would mislead. Fit "
+            "without l1 and l2; if the classes are separated, pass firth=True."
+        )
+    if (is_absent := np.isinf(model.intercept)).any():
+        raise ValueError(
+            f"No row has the class {listed(model.classes[is_absent].tolist())}, so its estimates "
+            "are infinite. Fit again without it: leave out n_classes, or drop its column of y."
+        )
+    if not model.schema.link.is_logistic:
+        raise ValueError(
+            "Your own loss need not be a likelihood, and its logits are not log-odds. Bootstrap "
+            "the fit with jax.vmap instead."
+        )
+    if np.size(model.coef) > MOST_PARAMETERS:
+        raise DataError(
+            Fault(
+                f"A summary takes at most {MOST_PARAMETERS:,} coefficients", "Select fewer columns."
+            )
+        )

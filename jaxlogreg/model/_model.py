@@ -1,0 +1,277 @@
+"""A fitted model, and its predictions."""
+
+import os
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, has_tracer, matmul, namespace
+from jaxlogreg._common.precision import float64, is_traced, to_jax, usual_promotion
+from jaxlogreg._common.wording import listed, printable, require_kind
+from jaxlogreg._data import inputs, tables
+from jaxlogreg._data.inputs import PerRow, TableLike, VectorLike
+from jaxlogreg._data.tables import Reading, Table
+from jaxlogreg._engine.sources.finite import require_finite
+from jaxlogreg.errors import DataError, Status, UnseenLevelWarning
+from jaxlogreg.model import _saving
+from jaxlogreg.model._products import times
+from jaxlogreg.model._schema import Schema
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """The result of `fit`. It is a pytree, and under `vmap` every number gains an axis of lanes.
+
+    Attributes:
+        coef: In the caller's own units: shape (d,), or (d, K) for K > 2 classes.
+        intercept: 0 if none was fitted, and -inf for a class that had no weight.
+        status: Why the fit stopped.
+        nll: The weighted negative log-likelihood, without the penalty.
+        n_iter: Steps taken on the whole data.
+        history: The objective, penalty included, at the start and after each step.
+        is_aliased: For each column, whether it repeats earlier ones and was given 0.
+        is_penalised: Whether `l1` or `l2` was above 0 for any column.
+        monitored: The results of an `Optax`'s monitor, with a row for the start and each iteration.
+    """
+
+    __module__ = "jaxlogreg.model"
+
+    coef: Array
+    intercept: Array
+    status: Status | Scalar
+    nll: Scalar
+    n_iter: int | Scalar
+    history: Array
+    is_aliased: Array
+    is_penalised: Flag
+    schema: Schema = field(metadata={"static": True})
+    monitored: PyTree = None
+
+    @property
+    def converged(self) -> bool | Array:
+        """Whether the fit reached its optimum."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def device(self) -> str:
+        """Where the passes over the data ran: "cpu", or "gpu" and the card's name, say."""
+        return self.schema.device
+
+    @property
+    def plan(self) -> str:
+        """The route that the fit took and why, in a line."""
+        return self.schema.plan
+
+    @property
+    def message(self) -> str | np.ndarray:
+        """Why the fit stopped and what to do about it; after `vmap`, an array of such texts."""
+        return np.array([status.message for status in Status], object)[np.asarray(self.status)]
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, as declared or else sorted. The later of two is the positive class."""
+        return np.array(self.schema.classes, self.schema.class_dtype)
+
+    @property
+    def formula(self) -> str | None:
+        """The formula that the model was fitted with, if any."""
+        return self.schema.columns.formula_text
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The names of the coded columns, in the order of `coef`."""
+        return self.schema.columns.names
+
+    @property
+    def aliased(self) -> tuple[str, ...]:
+        """The names of the columns that repeat earlier ones, and were given the coefficient 0."""
+        lanes = tuple(range(np.ndim(self.status)))
+        return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
+
+    @property
+    def reference(self) -> dict[str, str]:
+        """For each categorical column, the level that its coefficients are measured against."""
+        formula = self.schema.columns.formula
+        products = () if formula is None else formula.products
+        factors = [factor for product in products for factor in product if factor.variable]
+        return {f.name: f.reference for f in factors if f.reference is not None}
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows `missing="drop"` left out."""
+        return self.schema.n_dropped or 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know about the columns and the rows."""
+        levels = ", ".join(f"{printable(name)} {level!r}" for name, level in self.reference.items())
+        notes = {
+            f"Reference levels: {levels}.": levels,
+            f"Aliased, and given 0: {listed(self.aliased)}.": self.aliased,
+            f"Rows dropped for missing values: {self.n_dropped}.": self.n_dropped,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, for `load`. A file already there is replaced in one step."""
+        require_model(self, "save")
+        _saving.write(path, self)
+
+    @usual_promotion()
+    def decision_function(
+        self,
+        X: TableLike,
+        *,
+        offset: VectorLike | None = None,
+        unseen: str = "error",
+        missing: str = "error",
+    ) -> Array:
+        """Return the logits, intercept + X @ coef + offset: shape (n,), or (n, K) for K > 2.
+
+        Args:
+            offset: By default, for a frame, the column or the formula's terms that the fit used.
+            unseen: "reference" scores a level that the model has not seen as the reference level,
+                or with no indicator if a penalty shrinks every level. An `UnseenLevelWarning`
+                counts such rows.
+            missing: "drop" gives NaN for a row that has a missing value.
+        """
+        table = new_rows(self, X, offset, unseen, missing)
+        return table.blanked(logits_of(self, table))
+
+    @usual_promotion()
+    def predict_log_proba(
+        self,
+        X: TableLike,
+        *,
+        offset: VectorLike | None = None,
+        unseen: str = "error",
+        missing: str = "error",
+    ) -> Array:
+        """Return each class's log-probability, shape (n, K), accurate however small it is."""
+        table = new_rows(self, X, offset, unseen, missing)
+        return table.blanked(self.schema.link.log_proba(logits_of(self, table)))
+
+    @usual_promotion()
+    def predict_proba(
+        self,
+        X: TableLike,
+        *,
+        offset: VectorLike | None = None,
+        unseen: str = "error",
+        missing: str = "error",
+    ) -> Array:
+        """Return each class's probability, shape (n, K), in the order of `classes`."""
+        table = new_rows(self, X, offset, unseen, missing)
+        return table.blanked(self.schema.link.proba(logits_of(self, table)))
+
+    @usual_promotion()
+    def predict(
+        self, X: TableLike, *, offset: VectorLike | None = None, unseen: str = "error"
+    ) -> Array:
+        """Return the likelier class for each row, shape (n,)."""
+        try:
+            logits = logits_of(self, new_rows(self, X, offset, unseen, "error"))
+        except DataError as error:
+            raise error.without_drop() from None
+        if not self.schema.classes:
+            raise ValueError("This model's y did not hold classes. Use decision_function.")
+        if not has_tracer(logits) and np.isnan(logits).any():
+            raise ValueError(f"This model has no coefficients. {self.message}")
+        if has_tracer(logits) and self.classes.dtype.kind not in "biuf":
+            raise ValueError("JAX cannot hold text. Under a transform, use predict_proba.")
+        return namespace(logits).asarray(self.classes)[self.schema.link.likeliest(logits)]
+
+    def __repr__(self) -> str:
+        if has_tracer(self) or not isinstance(self.coef, np.ndarray | jax.Array):
+            return f"Model(coef={self.coef!r}, intercept={self.intercept!r}, ...)"
+        if np.ndim(self.status):
+            counts = Counter(map(Status, np.ravel(self.status).tolist())).most_common()
+            lines = [f"  {count} {status}. {status.message}" for status, count in counts]
+            return "\n".join([f"Model: fits of shape {np.shape(self.status)}", *lines])
+        return as_text(self, 30, 8)
+
+
+def as_text(model: Model, most_columns: int | None = None, most_classes: int | None = None) -> str:
+    """Return the coefficients as text."""
+    classes, status = model.schema.classes, Status(int(model.status))
+    names = ("intercept", *map(printable, model.feature_names[:most_columns]))
+    values = np.r_[np.ravel(model.intercept), np.ravel(model.coef[:most_columns])]
+    values, width = values.reshape(len(names), -1)[:, :most_classes], max(map(len, names))
+    what = f"{len(classes)} classes" if model.schema.link.is_logistic else "your loss"
+    if what == "2 classes":
+        is_counts = model.schema.columns.coding.is_counts
+        first, second = ("failure", "success") if is_counts else map(repr, classes)
+        what = f"log-odds of {second} against {first}"
+    lines = [f"Model: {what}; {status} after {model.n_iter} steps; nll {model.nll:.7g}"]
+    lines += [] if model.converged else [status.message]
+    if model.coef.ndim > 1:
+        lines += [" " * (2 + width) + "".join(f" {k!r:>14}" for k in classes[:most_classes])]
+    for name, row in zip(names, values, strict=True):
+        lines += [f"  {name:<{width}}" + "".join(f" {value:>14.7g}" for value in row)]
+    if values[1:].size < model.coef.size:
+        lines += [f"  ... and the rest of .coef, whose shape is {model.coef.shape}"]
+    return "\n".join(lines + model.notes)
+
+
+def new_rows(
+    model: Model, X: TableLike, offset: VectorLike | None, unseen: str, missing: str
+) -> Table:
+    """Return rows to predict, coded as the model's own were."""
+    if np.ndim(model.status):
+        raise ValueError(
+            f"This model holds {np.size(model.status)} fits. Predict with all of them by "
+            "jax.vmap(lambda model: model.predict_proba(X))(models)."
+        )
+    how = Reading(model.schema.columns, missing=missing, unseen=unseen, has_outcome=False)
+    table = tables.read(X, PerRow(offset=offset), how)
+    if table.unseen:
+        warnings.warn(UnseenLevelWarning(table.unseen), stacklevel=4)
+    return table
+
+
+def logits_of(model: Model, table: Table) -> Array:
+    """Return the logits of a table that was read with the model's columns."""
+    (X, _, _, offset), coef, intercept = table.rows, model.coef, model.intercept
+    shape = X.shape[0], *coef.shape[1:]
+    if table.columns.has_offset:
+        offset = inputs.per_logit(offset, shape[1:])
+    elif model.schema.columns.has_offset:
+        raise ValueError(
+            "This model was fitted with an offset. Pass offset= for these rows too, or "
+            f"np.zeros({shape}) to predict without one."
+        )
+    if has_tracer(X, coef, intercept, offset):
+        X, coef, intercept, offset = (to_jax(a, float) for a in (X, coef, intercept, offset))
+        return ((matmul(X, coef) + intercept).T + offset.T).T
+    if table.n_dropped == shape[0]:  # No row is left to stand in for the others.
+        return np.zeros(shape)
+    with np.errstate(invalid="ignore"), float64():
+        product = times(X, np.array(coef, np.float64, order="C"))
+    if table.columns.has_offset:
+        require_finite("offset", offset)
+    if not np.isfinite(product).all():
+        require_finite("X", X, model.feature_names)
+    return ((product + np.asarray(intercept)).T + offset.T).T
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Return the model that `Model.save` wrote to `path`."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is of type {type(path).__name__}. Pass the name of a saved file.")
+    return Model(**_saving.read(path))
+
+
+def require_model(model: Model, caller: str) -> None:
+    """Raise unless this is one fit, whose numbers are known."""
+    require_kind("model", model, Model, f"Pass {caller} the result of jlr.fit first.")
+    if is_traced(model):
+        raise ValueError(f"{caller} does not work under jit, vmap or grad. Call it outside them.")
+    if np.ndim(model.status):
+        raise ValueError(
+            f"This model holds {np.size(model.status)} fits, and {caller} takes one. Pick fit k "
+            "with jax.tree.map(lambda leaf: leaf[k], model)."
+        )

@@ -1,0 +1,211 @@
+"""The file format of a saved model: versioned JSON with a checksum."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxlogreg._common.files import writing
+from jaxlogreg._data.columns import Columns
+from jaxlogreg._data.formulas import algebra, expressions
+from jaxlogreg._data.formulas.formula import Factor, Formula
+from jaxlogreg._data.formulas.syntax import FormulaError, parse
+from jaxlogreg._data.frames.terms import Term
+from jaxlogreg._engine.likelihoods.link import Link
+from jaxlogreg.errors import Status
+from jaxlogreg.model._schema import Schema
+
+if TYPE_CHECKING:
+    from jaxlogreg.model._model import Model
+
+FORMAT, VERSION = "jaxlogreg model", 3
+
+
+def write(path: str | os.PathLike[str], model: "Model") -> None:
+    """Write the model, replacing any file at `path` only once the new one is complete."""
+    schema, columns = model.schema, model.schema.columns
+    if schema.link.inverse is not None:
+        raise ValueError(
+            "A file cannot hold the function inverse_link. Fit without it, and apply it to "
+            "decision_function."
+        )
+    if not np.isfinite(model.coef).all():
+        raise ValueError(f"Only a fit with finite coefficients can be saved. {model.message}")
+    intercept, history = np.asarray(model.intercept), np.asarray(model.history)
+    content = {
+        # JSON has no infinity, so that of an absent class is written as text.
+        "intercept": np.where(intercept == -np.inf, np.array("-inf", object), intercept).tolist(),
+        "coef": np.asarray(model.coef).tolist(),
+        "status": str(Status(int(model.status))),
+        "nll": float(model.nll),
+        "n_iter": int(model.n_iter),
+        "history": history[np.isfinite(history)].tolist(),
+        "is_aliased": np.asarray(model.is_aliased).tolist(),
+        "is_penalised": bool(model.is_penalised),
+        "columns": None if columns.terms is None else [term._asdict() for term in columns.terms],
+        "has_offset": columns.has_offset,
+        "formula": _formula_as_json(columns.coding) if columns.formula_text else None,
+        "custom_loss": not schema.link.is_logistic,
+        "outcome": columns.outcome,
+        "weight": columns.weight,
+        "offset": columns.offset,
+        "monitored": _tree_as_json(model.monitored),
+    } | {field.name: getattr(schema, field.name) for field in _plain_fields()}
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sha256": _checksum(content),
+        "model": content,
+    }
+    text = json.dumps(document, indent=1, allow_nan=False)
+    with writing(path) as file:
+        file.write(text + "\n")
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the fields of the model saved at `path`."""
+    try:
+        return _fields(_verified(path))
+    # Deep nesting exhausts the stack, and a right checksum does not prove that the fields are.
+    except (RecursionError, LookupError, TypeError, AttributeError, FormulaError) as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: str | os.PathLike[str]) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, or is not a jaxlogreg model. Restore it, or fit and save again."
+    )
+
+
+def _verified(path: str | os.PathLike[str]) -> Any:
+    """Return what a file holds of the model, having checked its version and its checksum."""
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise _damaged(path) from error
+    if not (
+        isinstance(document, dict)
+        and document.get("format") == FORMAT
+        and type(document.get("version")) is int
+    ):
+        raise _damaged(path)
+    if document["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {document['version']}, which is newer than the {VERSION} "
+            "that this jaxlogreg reads. Upgrade jaxlogreg."
+        )
+    content: Any = document.get("model")
+    if document["version"] < 1 or document.get("sha256") != _checksum(content):
+        raise _damaged(path)
+    for migration in (_from_version_1, _from_version_2)[document["version"] - 1 :]:
+        content = migration(content)
+    return content
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content as version 2 has it. What version 1 did not record is None."""
+    added = ("formula", "outcome", "weight", "offset", "monitored", "class_weighted")
+    return content | dict.fromkeys(added)
+
+
+def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content as version 3 has it. No penalty had made a term keep its levels."""
+    products = content["formula"]["products"] if content["formula"] else []
+    for term in itertools.chain(content["columns"] or [], *products):
+        term["is_shrunk"] = False
+    return content
+
+
+def _fields(content: Any) -> dict[str, Any]:
+    terms = content["columns"] and [
+        Term(c["name"], c["levels"] and tuple(c["levels"]), c["reference"], c["is_shrunk"])
+        for c in content["columns"]
+    ]
+    formula = None if terms is None else Formula.plain(terms)
+    columns = Columns(
+        len(content["coef"]),
+        None if terms is None else tuple(terms),
+        content["has_offset"],
+        _formula(content["formula"]) if content["formula"] else formula,
+        content["outcome"],
+        content["weight"],
+        content["offset"],
+    )
+    plain = {field.name: content[field.name] for field in _plain_fields()}
+    plain["classes"] = tuple(plain["classes"])
+    intercept = np.array(content["intercept"], object).astype(np.float64)
+    return {
+        "intercept": intercept[()],
+        "coef": np.array(content["coef"], np.float64).reshape(columns.width, *intercept.shape),
+        "status": Status[content["status"].upper()],
+        "nll": np.float64(content["nll"]),
+        "n_iter": content["n_iter"],
+        "history": np.array(content["history"]),
+        "is_aliased": np.array(content["is_aliased"], bool),
+        "is_penalised": np.bool_(content["is_penalised"]),
+        "schema": Schema(columns, link=Link(is_logistic=not content["custom_loss"]), **plain),
+        "monitored": _tree(content["monitored"]),
+    }
+
+
+def _formula_as_json(formula: Formula) -> dict[str, Any]:
+    products = [[factor._asdict() for factor in product] for product in formula.products]
+    return formula._asdict() | {"products": products, "learned": dict(formula.learned)}
+
+
+def _formula(content: dict[str, Any]) -> Formula:
+    """Return a saved formula, whose expressions get the same checks as when they were typed."""
+    products = tuple(
+        tuple(Factor(**f | {"levels": f["levels"] and tuple(f["levels"])}) for f in product)
+        for product in content["products"]
+    )
+    learned = tuple((call, tuple(numbers)) for call, numbers in content["learned"].items())
+    offsets = tuple(content["offsets"])
+    formula = Formula(**content)._replace(products=products, offsets=offsets, learned=learned)
+    algebra.outcome_columns(formula.text)
+    for text in formula.offsets:
+        algebra.check_vector(parse(text))
+    for factor in (factor for product in products for factor in product):
+        if factor.variable is None:
+            expressions.check(parse(factor.name))
+    return formula
+
+
+def _tree_as_json(tree: Any) -> Any:
+    """Return nested dicts, tuples and lists of arrays. Any other kind of node becomes None."""
+    if isinstance(tree, dict) and all(isinstance(key, str | int) for key in tree):
+        return {"dict": [[key, _tree_as_json(value)] for key, value in tree.items()]}
+    if isinstance(tree, tuple | list):
+        return {"list" if isinstance(tree, list) else "tuple": list(map(_tree_as_json, tree))}
+    if not isinstance(tree, np.ndarray | np.generic | jax.Array) or tree.dtype.kind not in "biufV":
+        return None
+    array = np.asarray(tree, np.float32 if tree.dtype.kind == "V" else None)  # V is bfloat16.
+    values = [v if math.isfinite(v) else str(v) for v in array.ravel().tolist()]
+    return {"dtype": array.dtype.name, "shape": array.shape, "values": values}
+
+
+def _tree(content: Any) -> Any:
+    if content is None:
+        return None
+    if "dict" in content:
+        return {key: _tree(value) for key, value in content["dict"]}
+    if "list" in content:
+        return list(map(_tree, content["list"]))
+    if "tuple" in content:
+        return tuple(map(_tree, content["tuple"]))
+    return np.array(content["values"], object).astype(content["dtype"]).reshape(content["shape"])
+
+
+def _plain_fields() -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(Schema) if f.name not in ("columns", "link", "plan")]
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,36 @@
+"""What a model knows of its data and its fit, apart from numbers."""
+
+from dataclasses import dataclass, field
+
+from jaxlogreg._data.columns import Columns
+from jaxlogreg._data.frames.cells import spelt
+from jaxlogreg._data.tables import Reading
+from jaxlogreg._engine.likelihoods.link import Link
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`class_weighted` says whether `class_weight` was given; None if its file does not say."""
+
+    columns: Columns
+    classes: tuple[str | float, ...]
+    class_dtype: str
+    device: str
+    fit_intercept: bool
+    firth: bool
+    n_dropped: int | None
+    link: Link
+    plan: str = field(default="loaded from a file", compare=False)
+    class_weighted: bool | None = False
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """What a title calls the classes: text in quotes, and a whole number with no point."""
+        if self.columns.formula is not None and self.columns.formula.is_counts:
+            return "failure", "success"
+        return tuple(repr(k) if isinstance(k, str) else spelt(k) for k in self.classes)
+
+    def reading(self, missing: str | None = None, unseen: str = "error") -> Reading:
+        """Return how to read data as the fit did. By default that holds for `missing` too."""
+        missing = missing or ("error" if self.n_dropped is None else "drop")
+        return Reading(self.columns, self.fit_intercept, missing=missing, unseen=unseen)

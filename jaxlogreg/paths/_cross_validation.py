@@ -1,0 +1,244 @@
+"""A table and its folds, with the fits made of them so far."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlogreg._common.arrays import Array, to_host
+from jaxlogreg._data import reading
+from jaxlogreg._data.inputs import PerRow
+from jaxlogreg._data.standardized import marked
+from jaxlogreg._data.tables import Table
+from jaxlogreg._engine import policy
+from jaxlogreg._engine.coordinates.standardize import deviations, median_basis
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.optimum import absent
+from jaxlogreg._engine.optimum.ties import Ties
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.problem import Outcome, Problem, Solution
+from jaxlogreg._engine.solver.loop import Progress
+from jaxlogreg._engine.sources.source import Resident
+from jaxlogreg.errors import Status
+from jaxlogreg.fitting import _ordinary
+from jaxlogreg.fitting._fit import finished_model, fit_quietly, model_of
+from jaxlogreg.fitting._options import Options
+from jaxlogreg.model._model import Model
+from jaxlogreg.paths import _folds
+from jaxlogreg.paths._folds import FoldsLike
+from jaxlogreg.paths._grids import Grid
+from jaxlogreg.paths._path import Path
+from jaxlogreg.paths._side_by_side import Lanes
+
+Start = tuple[Array, Array] | None
+
+
+class CrossValidation:
+    def __init__(self, table: Table, options: Options, cv: FoldsLike | None, seed: int) -> None:
+        self._table, self._options = table, options
+        self._data = data = reading.for_fit(table, options.reading, options.target)
+        assert isinstance(data.source, Resident)
+        self._source = source = data.source
+        source.require_finite()
+        self._rows = Rows(table.rows.X, *to_host(source.rows[1:]))
+        self._units: Array = np.ones(data.columns.width)
+        if options.standardize:
+            self._units = self._deviations()
+        every = (
+            []
+            if cv is None
+            else list(_folds.split(cv, self._rows, data.classes, seed, table.groups))
+        )
+        self._folds = [fold for fold in every if fold.test.any()]
+        self._n_left_out = sum(fold.n_left_out for fold in every)
+        if every and not self._folds:
+            raise ValueError(
+                "No held-out row has a class that its fold trains on. Shuffle the folds."
+            )
+        self._grid: Grid | None = None
+        self._models: list[Model] = []
+        self._last_in_fold: list[Start] = [None] * len(self._folds)
+        self._losses = np.zeros((len(self._folds), 0))
+
+    def scale(self, name: str) -> float:
+        """Return the size of a penalty that competes with the data."""
+        if name == "l2":
+            variance = 1 if self._options.standardize else np.mean(self._deviations() ** 2)
+            return float(self._rows.weight.sum() * variance)
+        # The least l1 that keeps every coefficient at 0 is the loss's steepest slope there.
+        problem = absent.left_out(self._problem(0, 1), self._data.has_weight)
+        source = absent.renumbered(self._data.source, problem.is_present)
+        _, y, weight, offset = self._rows
+        given = PerRow(y, weight, offset if self._table.columns.has_offset else None)
+        n_classes = len(self._data.classes)
+        options = self._options._replace(standardize=False, class_weight=None, n_classes=n_classes)
+        null, _ = fit_quietly(np.zeros((len(y), 1)), given, options)
+        intercept = (
+            null.intercept if problem.is_present is None else null.intercept[problem.is_present]
+        )
+        with _ordinary.solving():
+            basis = median_basis(source, problem, problem.fit_intercept)
+            point = basis.from_raw(intercept, np.zeros((len(self._units), *np.shape(intercept))))
+            slopes = source.sum(Gradient(basis, problem.likelihood, point.ravel())).gradient
+            slopes = slopes.reshape(len(basis.scale), -1)[1:].T / basis.scale[1:] / self._units
+        return np.abs(slopes).max(initial=0)
+
+    def along(self, grid: Grid) -> Path:
+        """Fit at more penalties, and return the whole path so far."""
+        self._grid = grid if self._grid is None else self._grid.followed_by(grid)
+        problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
+        with _ordinary.solving():
+            models, losses = self._side_by_side(problems) or self._one_by_one(problems)
+        self._models += models
+        standardize = bool(self._options.standardize)
+        l1, l2 = (marked(values) if standardize else values for values in self._grid[:2])
+        path = l1, l2, tuple(self._models), standardize
+        if not self._folds:
+            return Path(*path)
+        self._losses = np.c_[self._losses, losses]
+        variance = self._mean_over_folds((self._losses - self.cv_loss) ** 2)
+        cv_se = np.sqrt(variance / max(len(self._folds) - 1, 1))
+        return Path(*path, self.cv_loss, cv_se, self._n_left_out)
+
+    @property
+    def cv_loss(self) -> np.ndarray:
+        return self._mean_over_folds(self._losses)
+
+    def _mean_over_folds(self, values: np.ndarray) -> np.ndarray:
+        return np.average(values, axis=0, weights=[fold.test.sum() for fold in self._folds])
+
+    def _deviations(self) -> Array:
+        with _ordinary.solving():
+            return deviations(self._source, self._options.problem(self._data))
+
+    def _problem(self, l1: ArrayLike, l2: ArrayLike) -> Problem:
+        return self._options._replace(l1=l1, l2=l2).problem(self._data).in_units(self._units)
+
+    def _last_start(self) -> Start:
+        return (self._models[-1].intercept, self._models[-1].coef) if self._models else None
+
+    def _side_by_side(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray] | None:
+        """Return the models and the folds' held-out losses, if all can share their passes."""
+        data, weight, first = self._data, self._rows.weight, problems[0]
+        plan = self._options.plan(first, data.source)
+        n_lanes = policy.lanes(plan, len(problems) * (1 + len(self._folds)))
+        if n_lanes == 1 or len({_kind(problem) for problem in problems}) > 1:
+            return None
+        outcome, _ = _ordinary.outcome(plan, first._replace(init=self._last_start()), data)
+        objective = outcome.task.objective
+        if objective.basis.is_mixed:
+            return None
+
+        train = np.array([weight, *(fold.train for fold in self._folds)])
+        test = np.reshape([fold.test for fold in self._folds], (-1, len(weight)))
+        shares = train.sum(axis=1)[:, None] / weight.sum()
+        l2 = np.array([shares * each.l2 for each in problems])
+        strengths = [shares * each.kinks.strength for each in problems if each.kinks is not None]
+        l1 = np.array(strengths) if strengths else None
+        has_ties = l1 is not None and data.columns.has_shrunk_levels
+        lanes = Lanes(plan, outcome.task, l1, l2, train, test, has_ties)
+        if (fits := lanes.fitted(outcome.progress.point, n_lanes)) is None:
+            return None
+        models = []
+        for problem, fit in zip(problems, fits, strict=True):
+            value = fit.loss + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(
+                fit.point
+            )
+            intercept, coef = objective.to_raw(fit.point)
+            solution = Solution(
+                intercept=intercept,
+                coef=coef,
+                free=objective.basis.free,
+                status=Status.CONVERGED,
+                nll=fit.loss,
+                n_iter=fit.n_iter,
+                history=np.array([value]),
+            )
+            models.append(model_of(solution, problem, self._options.schema(data, fit.plan)))
+        return models, (np.array([fit.held_out for fit in fits]) / test.sum(axis=1)).T
+
+    def _one_by_one(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray]:
+        data, losses = self._data, np.zeros((len(self._folds), len(problems)))
+        fits = self._fits(data, problems, self._last_start())
+        models = [finished_model(*fit, data, self._options) for fit in fits]
+        source = self._source
+        for number, (train, test, has_weight, _) in enumerate(self._folds):
+            own = data._replace(source=source.replace(weight=train), has_weight=has_weight)
+            share, held_out = train.sum() / self._rows.weight.sum(), source.replace(weight=test)
+            fits = self._fits(
+                own, [each.scaled(share) for each in problems], self._last_in_fold[number]
+            )
+            try:
+                for k, (_, problem, end) in enumerate(fits):
+                    rows, objective = (
+                        absent.renumbered(held_out, problem.is_present),
+                        end.task.objective,
+                    )
+                    losses[number, k] = (
+                        objective.ask(rows, Gradient, end.progress.point).value / test.sum()
+                    )
+            except ValueError as error:
+                error.add_note(f"This happened in the training rows of fold {number}.")
+                raise
+            self._last_in_fold[number] = _estimates(problem, end)
+        return models, losses
+
+    def _fits(
+        self, whole: reading.Data, problems: list[Problem], init: Start
+    ) -> Iterator[tuple[Plan, Problem, Outcome]]:
+        """Yield a fit at each penalty, each going on from those before."""
+        for _, alike in itertools.groupby(problems, _kind):
+            run = [absent.left_out(each._replace(init=init), whole.has_weight) for each in alike]
+            data = whole._replace(source=absent.renumbered(whole.source, run[0].is_present))
+            plan, ties = self._options.plan(run[0], data.source), Ties(data.source)
+            ends: list[Outcome] = []
+            for k, problem in enumerate(run):
+                last = None
+                if ends and ends[-1].is_fallback:  # Its coordinates served only that penalty.
+                    problem = problem._replace(
+                        init=ends[-1].task.objective.to_raw(ends[-1].progress.point)
+                    )
+                    ends = []
+                elif ends:
+                    last = _continued(plan, ends, run[max(k - 2, 0) : k + 1])
+                ends = [*ends[-1:], _ordinary.outcome(plan, problem, data, last, ties)[0]]
+                yield plan, problem, ends[-1]
+            init = _estimates(problem, ends[-1])
+
+
+def _kind(problem: Problem) -> tuple[bool, bool, bytes]:
+    """Return what must be alike in two problems for them to share a plan and a survey."""
+    return (
+        problem.kinks is None,
+        bool((problem.l2[1:] == problem.l2[-1]).all()),
+        np.asarray(problem.unpenalised).tobytes(),
+    )
+
+
+def _estimates(problem: Problem, end: Outcome) -> Start:
+    return absent.put_back(*end.task.objective.to_raw(end.progress.point), problem.is_present)
+
+
+def _continued(plan: Plan, ends: list[Outcome], problems: list[Problem]) -> Outcome:
+    """Return the last outcome as a start for the last problem, with its curvature."""
+    last = ends[-1]
+    point, memory = last.progress.point, last.progress.memory
+    strengths = [
+        each.l2.sum() + (0 if each.kinks is None else each.kinks.strength.sum())
+        for each in problems
+    ]
+    if (
+        len(ends) == 2 and last.span is None
+    ):  # A path is nearly straight in the penalty's logarithm.
+        before, ahead = np.diff(np.log(strengths))
+        if 0 < ahead / before < 2 and abs(ahead) < 1:
+            further = point + ahead / before * (point - ends[0].progress.point)
+            point = (
+                further if problems[-1].kinks is None else np.where(further * point > 0, further, 0)
+            )
+    progress = Progress.at(point)
+    if memory is not None and not plan.needs_hessian and plan.samples is None:
+        progress = progress._replace(memory=memory.for_another_fit())
+    return last._replace(progress=progress)

@@ -1,0 +1,127 @@
+"""The folds of cross-validation, as weights, so that no fold copies X."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.wording import listed, shown_classes
+from jaxlogreg._data.frames.cells import blanks, numbered
+from jaxlogreg._data.labels.target import logistic
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg.errors import DataError, missing_values
+
+
+class Splitter(Protocol):
+    """One of scikit-learn's."""
+
+    def split(self, *data: Any) -> Iterable[tuple[ArrayLike, ArrayLike]]: ...
+
+
+FoldsLike: TypeAlias = int | ArrayLike | Iterable[tuple[ArrayLike, ArrayLike]] | Splitter
+
+
+class Fold(NamedTuple):
+    """Each row's weight for training and for testing.
+
+    Attributes:
+        has_weight: Which classes the training rows have.
+        n_left_out: The held-out rows of other classes. They have no weight in `test`.
+    """
+
+    train: np.ndarray
+    test: np.ndarray
+    has_weight: np.ndarray
+    n_left_out: int
+
+
+def split(
+    cv: Any, rows: Rows, classes: np.ndarray, seed: int, groups: Array | None = None
+) -> Iterator[Fold]:
+    n, y = len(rows.y), rows.y
+    rows = rows._replace(y=y.argmax(axis=1) if y.ndim == 2 else y)
+    group = None if groups is None else _numbered(groups, rows.weight > 0)
+    if isinstance(cv, Integral):
+        cv = (
+            _stratified(int(cv), rows, seed)
+            if group is None
+            else _grouped(int(cv), rows, group, seed)
+        )
+    elif hasattr(cv, "get_n_splits"):
+        cv = cv.split(rows.X, np.round(rows.y), *([] if groups is None else [groups]))
+    cv = list(cv) if np.iterable(cv) else []
+    names: Sequence[object] = range(len(cv))
+    if len(cv) == n and isinstance(cv[0], str | Integral | float | np.generic):
+        distinct, fold = np.unique(cv, return_inverse=True)
+        names = distinct.tolist()
+        cv = [(fold != k, fold == k) for k in range(fold.max() + 1)]
+    if not cv or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in cv):
+        raise ValueError(
+            f"cv is not usable. Pass a number of folds, a fold for each of the {n} rows, or "
+            "(train, test) pairs of row numbers."
+        )
+    for name, pair in zip(names, cv, strict=True):
+        train, test = (np.bincount(np.arange(n)[part], minlength=n) * rows.weight for part in pair)
+        if not (train.any() and test.any()):
+            raise ValueError(
+                f"Fold {name!r} has no weight to train on, or none to test on. Use fewer folds."
+            )
+        if group is not None and np.intersect1d(group[train > 0], group[test > 0]).size:
+            raise ValueError(
+                f"Fold {name!r} has a group in both its training and its testing rows. Pass a "
+                "number as cv, or a splitter that keeps groups whole, such as GroupKFold."
+            )
+        has_weight = np.asarray(logistic(len(classes)).class_weights(y, train) > 0)
+        if has_weight.sum() < 2:
+            absent = shown_classes(classes[~has_weight])
+            raise ValueError(
+                f"The training rows of fold {name!r} have no row of class {listed(absent)}, and a "
+                "fit needs two classes. Choose other folds."
+            )
+        is_unknown = y @ ~has_weight > 0 if y.ndim == 2 else ~has_weight[y.astype(int)]
+        yield Fold(train, test * ~is_unknown, has_weight, int((test[is_unknown] > 0).sum()))
+
+
+def _stratified(count: int, rows: Rows, seed: int) -> np.ndarray:
+    """Deal the rows into folds, a class at a time and at random within it."""
+    if not 2 <= count <= len(rows.y):
+        raise ValueError(f"cv is {count}. Pass between 2 and {len(rows.y)} folds.")
+    shuffle = np.random.default_rng(seed).permutation(len(rows.y))
+    return np.argsort(np.lexsort((shuffle, rows.y, rows.weight == 0))) % count
+
+
+def _numbered(groups: Array, counted: Array) -> np.ndarray:
+    """Return each row's group as a number from 0. Rows that do not count join the first."""
+    if len(blank := np.flatnonzero(blanks(groups) & counted)):
+        fault = missing_values("groups", len(blank), int(blank[0]))
+        raise DataError(fault._replace(remedy="Give every row a group.", shell_remedy=None))
+    numbers = np.zeros(len(groups), int)
+    numbers[counted] = numbered(groups[counted])
+    return numbers
+
+
+def _grouped(count: int, rows: Rows, group: np.ndarray, seed: int) -> np.ndarray:
+    """Deal whole groups into folds, largest first, each to the fold that most lacks its classes.
+
+    That choice adds least to the sum of squares of the folds' shares of each class.
+    """
+    n_groups = group.max() + 1
+    if not 2 <= count <= n_groups:
+        raise ValueError(
+            f"cv is {count}, and there are {n_groups} groups. Pass 2 folds or more, and no more "
+            "folds than groups."
+        )
+    label = np.round(rows.y).astype(int)
+    shares = np.zeros((n_groups, label.max() + 1))
+    np.add.at(shares, (group, label), rows.weight)
+    totals = shares.sum(axis=0)
+    shares /= np.where(totals > 0, totals, 1)
+    shuffle = np.random.default_rng(seed).permutation(n_groups)
+    held, fold = np.zeros((count, shares.shape[1])), np.zeros(n_groups, int)
+    for turn, g in enumerate(np.lexsort((shuffle, -shares.max(axis=1)))):
+        fold[g] = turn if turn < count else np.argmin(held @ shares[g])
+        held[fold[g]] += shares[g]
+    return fold[group]

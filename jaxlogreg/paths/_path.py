@@ -1,0 +1,79 @@
+"""Models along a sequence of penalties, and the choice among them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlogreg.model._model import Model
+
+
+@dataclass(frozen=True, repr=False)
+class Path:
+    """The result of `fit_path`. Arrays have one entry for each penalty.
+
+    Attributes:
+        standardize: Whether the penalties are in units of the columns' standard deviations. If so,
+            they say it to `fit` and `fit_path` themselves, until they are made plain numbers.
+        cv_loss: The held-out log loss per unit of weight, or None without `cv`.
+        cv_se: Its standard error over the folds.
+        n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class.
+    """
+
+    __module__ = "jaxlogreg.paths"
+
+    l1: np.ndarray
+    l2: np.ndarray
+    models: tuple[Model, ...]
+    standardize: bool
+    cv_loss: np.ndarray | None = None
+    cv_se: np.ndarray | None = None
+    n_left_out: int = 0
+
+    @property
+    def coef(self) -> np.ndarray:
+        return np.array([model.coef for model in self.models])
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return np.array([model.intercept for model in self.models])
+
+    @property
+    def best_index(self) -> int:
+        """The position of the lowest held-out loss."""
+        if self.cv_loss is None:
+            raise ValueError("This path has no held-out loss to choose by. Pass cv=5 to fit_path.")
+        return int(np.argmin(self.cv_loss))
+
+    @property
+    def one_se_index(self) -> int:
+        """The position of the strongest penalty within one standard error of the best."""
+        best = self.best_index
+        assert self.cv_loss is not None
+        assert self.cv_se is not None
+        near = np.flatnonzero(self.cv_loss <= self.cv_loss[best] + self.cv_se[best])
+        return int(max(near, key=lambda k: (self.l1[k].sum(), self.l2[k].sum())))
+
+    @property
+    def best(self) -> Model:
+        return self.models[self.best_index]
+
+    @property
+    def one_se(self) -> Model:
+        return self.models[self.one_se_index]
+
+    def __repr__(self) -> str:
+        marks = {0: "first", len(self.models) - 1: "last"}
+        if self.cv_loss is not None:
+            marks |= {self.one_se_index: "one_se", self.best_index: "best"}
+        lines = [
+            f"  {name:<6} l1 {self.l1[k].mean():<10.4g} l2 {self.l2[k].mean():<10.4g} "
+            f"{np.count_nonzero(self.models[k].coef)} non-zero"
+            + ("" if self.cv_loss is None else f", held-out loss {self.cv_loss[k]:.4f}")
+            for k, name in sorted(marks.items())
+        ]
+        if self.n_left_out:
+            lines.append(
+                f"Rows left out of the loss, as a fold lacks their class: {self.n_left_out}."
+            )
+        units = ", with standardize=True" if self.standardize else ""
+        return "\n".join([f"Path: {len(self.models)} fits{units}", *lines])

@@ -1,0 +1,340 @@
+"""What the command line reads and writes: no row lost, and no cell changed."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxlogreg as jlr
+
+pl = pytest.importorskip("polars")
+pytest.importorskip("platformdirs")
+
+from jaxlogreg._cli import cache, output  # noqa: E402
+from jaxlogreg._cli.main import main  # noqa: E402
+from jaxlogreg._cli.reading import rows, sheet  # noqa: E402
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=60).round(4)
+FRAME = pd.DataFrame(
+    {"x": x, "g": ["a", "b"] * 30, "y": np.where(x + rng.logistic(size=60) > 0, "yes", "no")}
+)
+CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
+BODY = CLEAN.partition("\n")[2]
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sheet, "SAMPLE_CHARACTERS", 200)  # So that late rows are not sampled.
+
+    def run(command, data=CLEAN):
+        Path("d").write_bytes(data.encode() if isinstance(data, str) else data)
+        return main(command.split()), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def fitted(run):
+    def fitted(options, data=CLEAN):
+        code, out, error = run(f"fit d --json --out m.json {options}", data)
+        assert (code, error) == (0, "")
+        return json.loads(out)
+
+    return fitted
+
+
+def with_notes(notes, first=False):
+    cells = zip((notes.get(k, "ok") for k in range(-1, 60)), CLEAN.splitlines(), strict=True)
+    return "".join(f"{note},{row}\n" if first else f"{row},{note}\n" for note, row in cells)
+
+
+def assert_clean(result):
+    want = jlr.fit(FRAME, "y")
+    np.testing.assert_allclose(list(result["coef"].values()), want.coef)
+
+
+SAME = {
+    "spaces": ("", CLEAN.replace(",", " ")),
+    "aligned": ("", FRAME.to_string(index=False)),
+    "write.table": ("", FRAME.rename(index=str).to_csv(sep=" ", quoting=2, index_label=False)),
+    "gzip": ("", gzip.compress(CLEAN.encode())),
+    "carriage-returns": ("", CLEAN.replace("\n", "\r")),
+    "capitals": ("", CLEAN.replace("x,g,y", "X,G,Y")),
+    "unnamed-0": ("", FRAME.to_csv(index_label="Unnamed: 0")),
+    "like-zlib": ("", CLEAN.replace("x,", "x^2,")),
+    "padded-quote-late": ("", CLEAN[:-20] + CLEAN[-20:].replace(",b,", ', "b",')),
+    "padded-number-late": ("", CLEAN[:-20] + CLEAN[-20:].replace(",b,", " ,b,")),
+    "empty-rows": ("", CLEAN.replace("no\n", "no\n,,\n\n \n")),
+    "inch-marks": ("--exclude ok", with_notes({5: '12" pan', 50: '9" tin'})),
+    "line-breaks": ("--exclude ok", with_notes({5: '"one\ntwo, three, four, five"'})),
+    "line-breaks-first": ("--exclude ok", with_notes({5: '"one\ntwo"'}, first=True)),
+}
+
+
+@pytest.mark.parametrize("kind", SAME)
+def test_the_clean_answer(fitted, kind):
+    options, data = SAME[kind]
+    assert_clean(fitted(f"--target y {options}", data))
+
+
+def test_no_header_and_numbers_as_names(fitted):
+    assert_clean(fitted("--target x2 --no-header", BODY))
+    assert_clean(fitted("--target 2 --no-header", "\ufeff" + BODY))
+    assert_clean(fitted("--target y", "2019,g,y\n" + BODY))
+    assert_clean(fitted("--target yes", "x,g,yes\n" + BODY))
+    numbers = FRAME.replace({"a": "0", "b": "1", "no": "0", "yes": "1"})
+    assert_clean(fitted("--target 2", numbers.to_csv(index=False, header=[0, 1, 2])))
+    counted = numbers[["x", "y", "g"]].to_csv(index_label="id", header=[0, 1, 2])
+    assert_clean(fitted("--target 1 --exclude id", counted))
+
+
+@pytest.mark.parametrize("text", [CLEAN + "NA,,\n,,\n", FRAME.to_csv(sep=";", decimal=",")])
+def test_polars_parses_an_ordinary_file(fitted, monkeypatch, text):
+    monkeypatch.delattr(rows, "irregular")
+    assert_clean(fitted("--target y --drop-missing", text))
+
+
+def test_a_row_of_markers_is_counted_and_an_empty_one_is_not(fitted):
+    assert fitted("--target y --drop-missing", CLEAN + ",,\nNA,NA,NA\nna,a,no\n")["n_dropped"] == 2
+
+
+def test_own_markers_replace_the_usual(fitted):
+    text = CLEAN.replace(",a,", ",NA,") + "?,b,no\n1,?,no\n-9.0,b,no\n,b,no\n"
+    result = fitted("--target y --drop-missing --missing ? -9", text)
+    assert (result["reference"], result["n_dropped"]) == ({"g": "NA"}, 4)
+    assert_clean(result)
+
+
+def test_a_marker_matches_a_code_by_value(fitted):
+    text = CLEAN.replace(",a,", ",1.0,").replace(",b,", ",2.0,") + "1,-9.0,no\n1,?,no\n"
+    result = fitted("--target y --categorical g --drop-missing --missing ? -9", text)
+    assert result["n_dropped"] == 2
+    assert_clean(result)
+
+
+def test_float32_cells_are_as_they_were_written(run, fitted):
+    frame = FRAME.assign(x=[-9.9, 0.1, *x[2:]]).astype({"x": "float32"})
+    options = "--drop-missing --missing -9.9"
+    assert fitted(f"--target y {options}", frame.to_parquet())["n_dropped"] == 1
+    out = run(f"predict m.json d --keep x {options}", frame.to_parquet())[1]
+    assert [line.split(",")[0] for line in out.splitlines()[1:3]] == ["-9.9", "0.1"]
+
+
+def workbook():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "")
+    return buffer.getvalue()
+
+
+REFUSED = {
+    "no-header-yes": ("yes", BODY, "no header: line 1"),
+    "no-header-no": ("no", BODY, "no header: line 1"),
+    "no-header-text": ("no", "a,no\nb,yes\na,yes\nb,no\n", "no header: line 1"),
+    "no-header-numbers": ("1", "3,1\n4,0\n5,1\n6,0\n", "no header: line 1"),
+    "no-header-own-marker": ("yes --missing unk", "unk,a,yes\n" + BODY, "no header: line 1"),
+    "no-header-stray-word": ("no", "unk,5,no\n1,2,yes\n3,4,no\n", "no header: line 1"),
+    "no-header-rare-level": ("no", "q,u,no\n" + "a,u,yes\nb,v,no\n" * 2, "no header: line 1"),
+    "no-header-tie": ("no", "q,no\n" + "a,yes\nb,no\n" * 2, "no header: line 1"),
+    "no-header-rare-class": ("odd", "41,7,odd\n" + "41,8,a\n9,6,b\n" * 2, "no header: line 1"),
+    "no-header-counting": ("1", "0,1,2\n" + "0,0,2\n1,1,0\n" * 2, "no header: line 1"),
+    "header-again": ("y", CLEAN.replace("\n", "\nx,g,y\n", 2), "repeats its header on line 2"),
+    "bzip2": ("y", bz2.compress(CLEAN.encode()), "bzip2"),
+    "xz": ("y", lzma.compress(CLEAN.encode()), "xz archive"),
+    "a-cell-as-target": ("no", CLEAN, "no column 'no'"),
+    "ledger": ("y", CLEAN + "(1.5),a,no\n", "'(1.5)' on line 62. Start a negative"),
+    "quote-and-inch": ("y", with_notes({40: '"great', 50: '12" pan'}), "mark on line 42"),
+    "two-quotes": ("y", with_notes({40: '"great', 41: '12"'}), "mark on line 42"),
+    "ditto-marks": ("y", with_notes({40: '"', 50: '"'}, first=True), "mark on line 42"),
+    "quote-in-header": ("y", with_notes({-1: '"note', 3: '12"'}), "mark on line 1"),
+    "short-row": ("y", CLEAN + "1,a\n", "2 cells on line 62"),
+    "line-after-breaks": ("y", with_notes({5: '"a\nb"'}) + "\nold,a,no,ok\n", "line 64"),
+    "two-cases": ("ab", CLEAN.replace("x,g,", "Ab,AB,"), "'Ab', 'AB'"),
+    "workbook": ("y", workbook(), "workbook"),
+    "libsvm": ("y", "+1 1:0.5 3:1\n-1 2:0.25\n", "libsvm"),
+    "cut-gzip": ("y", gzip.compress(CLEAN.encode())[:-20], "damaged gzip"),
+    "late-byte": ("y", CLEAN.encode() * 20 + b"1,\xe9,no\n", "--encoding"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_refusal_names_the_cause(run, kind):
+    target, data, message = REFUSED[kind]
+    code, out, error = run(f"fit d --target {target}", data)
+    assert (code, out) == (2, "")
+    assert message in error
+
+
+def test_every_unusable_column_at_once(run):
+    frame = FRAME.assign(
+        mixed=["1.5", "2,5"] * 30,
+        person=[f"p{k}" for k in range(60)],
+        case=["u", "U"] * 30,
+        gap=FRAME.x.where(FRAME.index != 3),
+        y=["?"] + ["0", "1"] * 29 + ["1"],
+    )
+    lines = run("fit d --target y --categorical case", frame.to_csv())[2].splitlines()
+    for name in ("mixed", "person", "case", "gap", "y"):
+        assert sum(repr(name) in line for line in lines) == 1, lines
+
+
+@pytest.mark.parametrize("index", [pd.Index(np.arange(60) ** 2), pd.Index(x, name="patient")])
+def test_parquet_keeps_orders_and_drops_the_index(fitted, index):
+    frame = FRAME.astype(
+        {"g": pd.CategoricalDtype(["c", "b", "a"]), "y": pd.CategoricalDtype(["yes", "no"])}
+    )
+    result = fitted("--target y", frame.set_index(index).to_parquet(row_group_size=7))
+    assert (result["reference"], result["classes"]) == ({"g": "b"}, ["yes", "no"])
+    assert result["coef"] == pytest.approx(
+        dict(zip(["x", "g[a]"], jlr.fit(FRAME, "y").coef * [-1, 1], strict=True))
+    )
+
+
+@pytest.mark.parametrize(("dtype", "first"), [(pl.Enum(["b", "a"]), "b"), (pl.Categorical, "a")])
+def test_parquet_from_polars(fitted, dtype, first):
+    pl.from_pandas(FRAME[::-1]).cast({"g": dtype}).write_parquet(buffer := io.BytesIO())
+    assert fitted("--target y", buffer.getvalue())["reference"] == {"g": first}
+
+
+def test_predict_keeps_empty_rows_between_data(run, fitted):
+    fitted("--target y")
+    text = "X,g\n1,a\n,\n\n1,a\n,\n\n"
+    _, first, *others = run("predict m.json d --drop-missing", text)[1].splitlines()
+    assert others == [",,", ",,", first]
+    assert "line 3" in run("predict m.json d", text)[2]
+
+
+def test_predict_keeps_a_blank_first_row_of_one_column(run, fitted):
+    fitted("--target y --columns x")
+    text = pl.DataFrame({"x": [None, 1.0, None, 1.0]}).write_csv()
+    answers = run("predict m.json d --drop-missing", text)[1].splitlines()[1:]
+    assert [answer == ",," for answer in answers] == [True, False, True, False]
+    assert fitted("--target x", "x\n\n0\n1\n")["intercept"] == pytest.approx(0)
+
+
+def test_predict_with_an_offset(run, fitted):
+    fitted("--target y --offset x")
+    out = run("predict m.json d --offset X --drop-missing", CLEAN + ",a,no\n")[1]
+    want = jlr.fit(FRAME, "y", offset="x").predict_proba(FRAME, offset=FRAME.x)
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(out)).p_yes, [*want[:, 1], np.nan])
+
+
+@pytest.mark.parametrize("extra", [[], ["a\r\nb", "a\rb"]], ids=["regular", "irregular"])
+def test_keep_copies_cells_unchanged(run, fitted, extra):
+    fitted("--target y")
+    cells = [" 007 ", "NA", "e\u0301", "1.50", "-1,5", 'a, "b"', "", *extra]
+    text = pd.DataFrame({"x": "1.0", "g": "a", "id": [*cells, "=1"]}).to_csv(lineterminator="\r\n")
+    assert run("predict m.json d --keep id x --out p.csv", text)[0] == 0
+    with open("p.csv", encoding="utf-8", newline="") as file:
+        copied = [row[:2] for row in csv.reader(file)]
+    assert copied == [["id", "x"], *([cell, "1.0"] for cell in [*cells, "'=1"])]
+
+
+def test_labels_are_escaped_on_a_terminal(run, monkeypatch):
+    text = CLEAN.replace("yes", "\x1b[2J").replace(",b,", ",\x1b[1m,")
+    assert "\x1b" not in run("fit d --target y --out m.json", text)[1]
+    assert "\x1b" in run("predict m.json d --keep g", text)[1]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    out = run("predict m.json d --keep g", text)[1]
+    assert ("\x1b" in out, "x1b[2J" in out) == (False, True)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_out_never_replaces_an_input(run, fitted, link):
+    fitted("--target y")
+    link("d", "link")
+    assert "would replace" in run("predict m.json d --out link")[2]
+    assert "would replace" in run("fit d --target y --out link")[2]
+    assert Path("link").read_text() == CLEAN
+
+
+def test_a_failed_predict_keeps_the_old_file(run, fitted, monkeypatch):
+    def full(out, *_):
+        out.write("half")
+        raise OSError(28, "No space left on device")
+
+    fitted("--target y")
+    Path("p.csv").write_text("old")
+    monkeypatch.setattr(output, "write_csv", full)
+    assert "p.csv: No space" in run("predict m.json d --out p.csv")[2]
+    assert (Path("p.csv").read_text(), len(os.listdir())) == ("old", 3)
+
+
+def test_data_from_a_pipe(run):
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=[CLEAN], daemon=True).start()
+    assert run("fit pipe --target y") == run("fit d --target y")
+
+
+def test_the_cache_keeps_its_newest_programs(tmp_path):
+    for age, name in enumerate(["a-cache", "b-cache", "c-cache", "other"]):
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (100 - age, 100 - age))
+    cache.trim(tmp_path, 25)
+    assert sorted(os.listdir(tmp_path)) == ["a-cache", "b-cache", "other"]
+
+
+def amounts(form):
+    cells = [form(value) for value in (2000 * x).round(2)]
+    return FRAME.assign(x=cells).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "${:,.2f} ".format,
+        "US$ {:.2f}".format,
+        "{:.2f}\u20b9".format,
+        lambda value: f"{'-' * (value < 0):s}\u00a3{abs(value):,.2f}",
+        lambda value: f"{value:,.2f}\u00a0\u20ac".translate(str.maketrans(",.", ".,")),
+    ],
+)
+def test_amounts_in_one_currency_are_numbers(run, form):
+    def typed(value):
+        return form(float(value))
+
+    assert run("fit d --target y", amounts(typed)) == run("fit d --target y", amounts(float))
+
+
+def test_whole_dollars_as_numbers_and_as_levels(run, fitted):
+    prices = np.resize([1500, 2500, 4000], 60)
+    data = FRAME.assign(x=[f"${price:,}" for price in prices]).to_csv(index=False)
+    want = jlr.fit(FRAME.assign(x=prices), "y").coef[0]
+    assert fitted("--target y", data)["coef"]["x"] == pytest.approx(want)
+    fitted("--formula y~C(x)", data := data.replace(",500", "").replace(",000", ""))
+    assert run("predict m.json d", data)[0] == 0
+
+
+@pytest.mark.parametrize("odd", ["\u20b9{}", "{}"])
+def test_mixed_currencies_are_an_error(run, odd):
+    code, _, error = run(
+        "fit d --target y", amounts(lambda v: (odd if v > 2000 else "${}").format(v))
+    )
+    assert (code, "one currency" in error) == (2, True)
+
+
+def test_a_padded_file_means_the_same_to_pandas_and_to_the_command_line(run, fitted):
+    padded, want = CLEAN.replace(",", ", "), jlr.fit(FRAME, "y").predict_proba(FRAME)
+    fitted("--target y", padded)
+    np.testing.assert_allclose(jlr.load("m.json").predict_proba(table := pd.read_csv("d")), want)
+    jlr.fit(table, " y").save("m.json")
+    lines = run("predict m.json d", padded)[1].splitlines()[1:]
+    np.testing.assert_allclose([float(line.split(",")[1]) for line in lines], want[:, 1])
+
+
+def test_a_penalty_keeps_every_level(fitted):
+    data = FRAME.assign(g=list("abc") * 20).to_csv(index=False)
+    for options in ("--l2 1", "--cv 2"):
+        assert list(fitted(f"--target y {options}", data)["coef"]) == ["x", "g[a]", "g[b]", "g[c]"]

@@ -24,7 +24,8 @@ def probability(coef: Array, X: Array, *, offset: Array | None = None) -> Array:
         offset: A known term added to each logit, shape (n,).
 
     Example:
-        >>> probability(jnp.zeros(1), jnp.array([[4.0]])).tolist()
+        >>> import jax.numpy as jnp, jaxlogreg as jlr
+        >>> jlr.core.probability(jnp.zeros(1), jnp.array([[4.0]])).tolist()
         [0.5]
     """
     return sigmoid(_logits(coef, to_jax(X), offset))
@@ -49,7 +50,8 @@ def nll(
         offset: A known term added to each logit, shape (n,).
 
     Example:
-        >>> float(nll(jnp.array([-800.0]), jnp.ones((1, 1)), jnp.ones(1)))
+        >>> import jax.numpy as jnp, jaxlogreg as jlr
+        >>> float(jlr.core.nll(jnp.array([-800.0]), jnp.ones((1, 1)), jnp.ones(1)))
         800.0
     """
     logits = _logits(coef, to_jax(X), offset)
@@ -71,7 +73,8 @@ def gradient(
     The arguments are those of `nll`.
 
     Example:
-        >>> gradient(jnp.zeros(1), jnp.array([[4.0]]), jnp.ones(1)).tolist()
+        >>> import jax.numpy as jnp, jaxlogreg as jlr
+        >>> jlr.core.gradient(jnp.zeros(1), jnp.array([[4.0]]), jnp.ones(1)).tolist()
         [-2.0]
     """
     X = to_jax(X)
@@ -96,7 +99,8 @@ def hessian(
     The arguments are those of `nll`. The result does not depend on y.
 
     Example:
-        >>> hessian(jnp.zeros(1), jnp.array([[4.0]]), jnp.ones(1)).tolist()
+        >>> import jax.numpy as jnp, jaxlogreg as jlr
+        >>> jlr.core.hessian(jnp.zeros(1), jnp.array([[4.0]]), jnp.ones(1)).tolist()
         [[4.0]]
     """
     X = to_jax(X)

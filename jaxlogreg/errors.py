@@ -41,6 +41,7 @@ class Status(IntEnum):
 
     @property
     def message(self) -> str:
+        """The cause in words, with the remedy."""
         return _MESSAGES[self]
 
     def __str__(self) -> str:
@@ -178,6 +179,7 @@ class SeparationError(ValueError):
         self.args = self.columns, self.fault
 
     def text(self, shell: bool) -> str:
+        """Return the message, with the remedy in flags if it is for a `shell`."""
         return self.fault.text({}, in_row, shell)
 
     def __str__(self) -> str:

@@ -79,6 +79,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
     def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the exact optimum, and return the estimator."""
         l1, l2 = self._penalties()
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("warm_start", self.warm_start)
@@ -133,6 +134,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: TableLike) -> np.ndarray:
+        """Return the logits: shape (n,), or (n, K) for more than two classes."""
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
@@ -141,18 +143,21 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
     def predict(self, X: TableLike) -> np.ndarray:
+        """Return each row's likeliest class."""
         logits = self.decision_function(X)
         return self.classes_[
             (logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(axis=1)
         ]
 
     def predict_log_proba(self, X: TableLike) -> np.ndarray:
+        """Return each class's log-probability, shape (n, K)."""
         logits = self.decision_function(X)
         return special.log_softmax(
             np.c_[0 * logits, logits] if logits.ndim == 1 else logits, axis=1
         )
 
     def predict_proba(self, X: TableLike) -> np.ndarray:
+        """Return each class's probability, shape (n, K), in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def sparsify(self) -> Self:

@@ -7,6 +7,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from scipy.special import expit, softmax
 
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's programs")
+
 X8 = np.arange(1.0, 9.0).reshape(-1, 1)
 Y8 = np.array([0, 0, 1, 0, 1, 0, 1, 1])
 QUASI_X = np.array([[0.0], [0], [0], [0], [1], [1], [1]])

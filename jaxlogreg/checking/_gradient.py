@@ -46,7 +46,8 @@ def check_gradient(
         within: Check only logits up to this size, and overlook what an epsilon leaves there.
 
     Example:
-        >>> check_gradient(lambda t: t**3, lambda t: 3 * t, at=(2.0,)).verdict
+        >>> import jaxlogreg as jlr
+        >>> jlr.check_gradient(lambda t: t**3, lambda t: 3 * t, at=(2.0,)).verdict
         'wrong'
     """
     given = GivenFunctions(loss, gradient, hessian)

@@ -35,6 +35,13 @@ def check_vjp(
         argnums: The arguments to differentiate in. By default, all for which the rule returns
             something other than None or zeros, and all that are named like parameters.
         within: As for `check_gradient`.
+
+    Example:
+        >>> import jax, jaxlogreg as jlr
+        >>> square = jax.custom_vjp(lambda x: x**2)
+        >>> square.defvjp(lambda x: (x**2, x), lambda x, incoming: (incoming * x,))
+        >>> jlr.check_vjp(square, at=(3.0,)).pattern
+        'A constant factor: it is 0.5 times the true derivative.'
     """
     if not callable(function):
         raise TypeError(f"The function is a {type(function).__name__}. Pass the function itself.")

@@ -96,8 +96,9 @@ def fit(
         ConvergenceError: The optimum could not be found.
 
     Example:
+        >>> import numpy as np, jaxlogreg as jlr
         >>> X = np.arange(1.0, 9.0).reshape(-1, 1)
-        >>> model = fit(X, [0, 0, 1, 0, 1, 0, 1, 1])
+        >>> model = jlr.fit(X, [0, 0, 1, 0, 1, 0, 1, 1])
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """

@@ -49,9 +49,9 @@ def summarize(
         level: The intervals' coverage.
 
     Example:
-        >>> import jaxlogreg as jlr
+        >>> import numpy as np, jaxlogreg as jlr
         >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
-        >>> print(f"{summarize(jlr.fit(X, y), X, y).se[1]:.6f}")
+        >>> print(f"{jlr.summarize(jlr.fit(X, y), X, y).se[1]:.6f}")
         0.432242
     """
     require_model(model, "summarize")

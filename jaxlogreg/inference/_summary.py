@@ -71,6 +71,7 @@ class Summary(Result):
 
     @property
     def model(self) -> Model:
+        """The fit that is summarised."""
         return self._inference.model
 
     @property
@@ -85,15 +86,18 @@ class Summary(Result):
 
     @property
     def z(self) -> np.ndarray:
+        """Each estimate over its standard error."""
         return self.estimate / self.se
 
     @property
     def odds_ratio(self) -> np.ndarray:
+        """The exponential of each estimate."""
         with np.errstate(over="ignore"):
             return np.exp(self.estimate)
 
     @property
     def odds_ratio_interval(self) -> np.ndarray:
+        """The exponential of `interval`."""
         with np.errstate(over="ignore"):
             return np.exp(self.interval)
 

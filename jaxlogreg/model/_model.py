@@ -259,7 +259,15 @@ def logits_of(model: Model, table: Table) -> Array:
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Return the model that `Model.save` wrote to `path`."""
+    """Return the model that `Model.save` wrote to `path`.
+
+    Example:
+        >>> import tempfile, jaxlogreg as jlr
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jlr.fit([[1], [2], [3], [4]], ["no", "yes", "no", "yes"]).save(f"{folder}/a.json")
+        ...     jlr.load(f"{folder}/a.json").predict([[5]]).tolist()
+        ['yes']
+    """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is of type {type(path).__name__}. Pass the name of a saved file.")
     return Model(**_saving.read(path))

@@ -58,6 +58,12 @@ def fit_path(
         seed: Seeds the folds.
         sample_weight: As for `fit`, like `class_weight`, `offset`, `fit_intercept`, `missing` and
             `tol`. The held-out loss has the same weights.
+
+    Example:
+        >>> import numpy as np, jaxlogreg as jlr
+        >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
+        >>> jlr.fit_path(X, y, l2=[10, 1]).coef.round(3).tolist()
+        [[0.25], [0.507]]
     """
     if is_traced(X, y, l1, l2, sample_weight, offset) or isinstance(X, Stream | Source):
         raise ValueError(

@@ -31,10 +31,12 @@ class Path:
 
     @property
     def coef(self) -> np.ndarray:
+        """The models' coefficients, with an axis for the penalties first."""
         return np.array([model.coef for model in self.models])
 
     @property
     def intercept(self) -> np.ndarray:
+        """The models' intercepts, with an axis for the penalties first."""
         return np.array([model.intercept for model in self.models])
 
     @property
@@ -55,10 +57,12 @@ class Path:
 
     @property
     def best(self) -> Model:
+        """The model with the lowest held-out loss."""
         return self.models[self.best_index]
 
     @property
     def one_se(self) -> Model:
+        """The model with the strongest penalty within one standard error of the best."""
         return self.models[self.one_se_index]
 
     def __repr__(self) -> str:

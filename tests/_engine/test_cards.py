@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import classes_sample, estimates, on_second_device, sample, sharded
+from support import classes_sample, cpu_only, estimates, on_second_device, sample, sharded
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import descent
@@ -164,6 +164,7 @@ def test_explicit_axes_under_jit_and_grad(x64):
     assert np.asarray(influence)[5] == pytest.approx((up - down) / 2e-4, rel=1e-4)
 
 
+@cpu_only
 def test_a_large_x_on_automatic_axes_is_not_gathered(x64):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("rows",))
     by_rows = NamedSharding(mesh, PartitionSpec("rows"))
@@ -229,7 +230,7 @@ def test_torch_tensors(kind):
     class Elsewhere(torch.Tensor):
         """As on CUDA beside a JAX without it, or on Apple's MPS: only a copy can be read."""
 
-        is_cuda = True
+        is_cuda = jax.default_backend() != "gpu"
 
         def __dlpack__(self, **_):
             raise BufferError

@@ -1,6 +1,7 @@
 """Several devices, several processes, and a GPU if there is one."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import estimates, sample, sharded
+from support import estimates, needs_gpu, sample, sharded
 
 import jaxlogreg as jlr
 from jaxlogreg._engine.likelihoods.binary import Binary
@@ -19,8 +20,6 @@ from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Hessian
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources import placement
-
-needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
 def test_a_sharded_array_is_fitted_where_it_lies():
@@ -74,12 +73,31 @@ def test_the_gpu_gives_the_cpu_s_answer(put):
     np.testing.assert_allclose(model.coef, want.coef, rtol=1e-7)
 
 
+@needs_gpu
+def test_a_cuda_tensor_is_fitted_where_it_lies():
+    torch = pytest.importorskip("torch")
+    X, y = sample(50_000)
+    X = X.astype(np.float32)
+    tensors = torch.tensor(X, device="cuda"), torch.tensor(y, device="cuda")
+    model, want = jlr.fit(*tensors), jlr.fit(X, y)
+    assert model.device[:3] == "gpu"
+    np.testing.assert_allclose(estimates(model), estimates(want), rtol=1e-7)
+    np.testing.assert_allclose(model.predict_proba(tensors[0]), want.predict_proba(X), rtol=1e-6)
+    np.testing.assert_allclose(
+        jlr.summarize(model, *tensors).se, jlr.summarize(want, X, y).se, 1e-6
+    )
+
+
 def in_two_processes(script):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, str(Path(__file__).parents[2] / script), address, "2"]
-    processes = [subprocess.Popen([*command, k], stdout=subprocess.PIPE, text=True) for k in "01"]
+    settings = os.environ | {"JAX_PLATFORMS": "cpu"}  # Two processes cannot share a card.
+    processes = [
+        subprocess.Popen([*command, k], stdout=subprocess.PIPE, text=True, env=settings)
+        for k in "01"
+    ]
     try:
         return [process.communicate(timeout=240)[0].splitlines()[-1] for process in processes]
     finally:

@@ -9,6 +9,7 @@ import optax
 import programs
 import pytest
 from programs import coef
+from support import cpu_only
 
 import jaxlogreg as jlr
 
@@ -55,6 +56,7 @@ def test_a_card_gets_its_batches_and_the_cpu_beside_it_none(monkeypatch):
     assert re.search(r"(cholesky|potrf).*tensor<7x4x4x", text)
 
 
+@cpu_only
 def test_lanes_with_an_x_each_take_their_own_steps():
     """So a lane that is slow holds up no other, and no matrix is carried for every lane."""
     program = jax.jit(jax.vmap(lambda X, y: jlr.fit(X, y, l2=1e-6).coef))
@@ -74,6 +76,7 @@ KERNELS = {  # With JAX 0.10, and with 0.12.
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@cpu_only
 def test_the_number_of_kernels(name):
     """XLA takes about 10 ms to compile each. The room is for its other versions."""
     function, arguments = programs.program(name)

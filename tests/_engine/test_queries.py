@@ -153,7 +153,7 @@ class Truth:
             z = self.logits_at(point)
             return self.total(point) + leverage @ jax.vmap(logistic)(z, jnp.full(N, 0.5))
 
-        return self.value, jax.grad(total)(self.point), jax.hessian(total)(self.point)
+        return jax.grad(total)(self.point), jax.hessian(total)(self.point)
 
 
 EXPECTED = {

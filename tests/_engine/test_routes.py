@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from scipy import sparse
-from support import classes_sample, sample, sharded, violation
+from support import classes_sample, cpu_only, sample, sharded, violation
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import policy
@@ -93,6 +93,7 @@ def test_episodes_in_float32_and_a_forgotten_penalty():
     np.testing.assert_allclose(models.coef[0], jlr.fit(X[0], y, l2=1).coef, atol=1e-6)
 
 
+@cpu_only
 def test_a_large_table_is_read_in_place_under_jit(x64):
     X, y = jax.ShapeDtypeStruct((200_000, 100), float), jax.ShapeDtypeStruct((200_000,), float)
     compiled = jax.jit(lambda X, y: jlr.fit(X, y, l2=1)).lower(X, y).compile()

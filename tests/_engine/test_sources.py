@@ -66,7 +66,8 @@ def test_x_is_shared_and_not_copied():
     X, y = sample(20_000, 40)
     parts = segments.Segments.of(Rows(X, y, y, y)).parts
     start, stop = np.lib.array_utils.byte_bounds(X)
-    assert all(start <= jax.device_put(p.memory).unsafe_buffer_pointer() < stop for p in parts)
+    shared = [jax.device_put(part.memory, jax.devices("cpu")[0]) for part in parts]
+    assert all(start <= array.unsafe_buffer_pointer() < stop for array in shared)
 
 
 @pytest.mark.parametrize("way", ["at once", "traced", "in batches"])

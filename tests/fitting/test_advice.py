@@ -1,6 +1,7 @@
 """A mistaken call gets a message that says what to do."""
 
 import pydoc
+import warnings
 
 import jax
 import numpy as np
@@ -22,7 +23,8 @@ def model():
 
 
 def private():
-    optimizer = optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Within optax.
+        optimizer = optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)
     return jlr.fit(X, Y, solver=jlr.Optax(optimizer, batch_size=20), max_iter=1)
 
 

@@ -92,14 +92,16 @@ def test_an_endless_fit_shows_progress_and_can_be_interrupted(monkeypatch):
 
     def interrupt_once_shown(*_):
         if "objective" in sys.stderr.getvalue():
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt  # The timer stays on, since a finaliser would swallow this.
 
     monkeypatch.setattr(sys, "stderr", Terminal())
     signal.signal(signal.SIGALRM, interrupt_once_shown)
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
-    with pytest.raises(KeyboardInterrupt):
-        jlr.fit(X8, Y8, solver=jlr.GradientAscent(1e-12), max_iter=10**7)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            jlr.fit(X8, Y8, solver=jlr.GradientAscent(1e-12), max_iter=10**7)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def test_gradient_ascent_on_a_sparse_matrix_is_the_textbook_update():

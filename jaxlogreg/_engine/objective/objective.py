@@ -67,7 +67,8 @@ class Objective(NamedTuple):
         """The `kinks`, as a penalty on the entries of a point."""
         if self.kinks is None:
             return None
-        return jax.tree.map(self.spread, self.kinks.rescaled(self.basis.scale))
+        kinks = self.kinks.rescaled(self.basis.scale)
+        return jax.tree.map(self.spread, kinks) if self.likelihood.shape else kinks
 
     @property
     def is_smooth(self) -> Array:

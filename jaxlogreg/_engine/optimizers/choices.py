@@ -83,6 +83,7 @@ class Optax:
 
     @property
     def default_steps(self) -> int:
+        """The limit on iterations, unless `max_iter` is given."""
         return DEFAULT_PASSES if self.batch_size else DEFAULT_STEPS
 
     def __post_init__(self) -> None:

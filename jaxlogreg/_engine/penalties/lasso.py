@@ -23,7 +23,7 @@ class Lasso(Penalty):
         return Box(xp.where(side < 0, -far, 0), xp.where(side > 0, far, 0))
 
     def rescaled(self, unit: Array) -> "Lasso":
-        return self.times(unit)
+        return Lasso(self.strength * unit)
 
     def flat_shift(self, coef: Array, wanted: Array, is_present: Array) -> Array:
         """Any shift between a row's two middle values is as good."""

@@ -44,6 +44,7 @@ class Curve(Result):
 
     @property
     def is_categorical(self) -> bool:
+        """Whether `values` are levels."""
         return self.values.dtype.kind == "U"
 
     def _columns(self) -> Mapping[str, Column]:

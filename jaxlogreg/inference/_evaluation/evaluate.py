@@ -112,8 +112,9 @@ def evaluate(
         missing: "drop" leaves out the rows with a missing value. By default, as in the fit.
 
     Example:
+        >>> import numpy as np, jaxlogreg as jlr
         >>> X, y = np.arange(1.0, 9.0).reshape(-1, 1), [0, 0, 1, 0, 1, 0, 1, 1]
-        >>> evaluate(fit(X, y), X, y).auc
+        >>> jlr.evaluate(jlr.fit(X, y), X, y).auc
         0.8125
     """
     require_model(model, "evaluate")

@@ -57,10 +57,10 @@ def compare(smaller: Summary, larger: Summary) -> Comparison:
     that are not nested, or not fitted to the same rows in the same order, are refused.
 
     Example:
-        >>> import jaxlogreg as jlr
+        >>> import numpy as np, jaxlogreg as jlr
         >>> x, y = np.arange(1.0, 9.0), [0, 0, 1, 0, 1, 0, 1, 1]
         >>> line, curve = (jlr.summarize(jlr.fit(X, y), X, y) for X in (x[:, None], np.c_[x, x**2]))
-        >>> compare(line, curve).df
+        >>> jlr.compare(line, curve).df
         1
     """
     if not isinstance(smaller, Summary) or not isinstance(larger, Summary):

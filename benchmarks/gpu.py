@@ -154,7 +154,7 @@ def compare(name: str, X: jax.Array, y: jax.Array, limit: float) -> None:
 
     optimum = objective(X, y, model.intercept, model.coef)
     assert abs(optimum / model.history[-1] - 1) < 1e-12, "the fit misreports its objective"
-    few = slice(min(len(y), 20_000))
+    few = np.flatnonzero(np.asarray(y) < 10)[:20_000]  # Many classes would take the CPU minutes.
     here = jlr.fit(X[few], y[few], l2=1).coef
     with jax.default_device(jax.devices("cpu")[0]):
         there = jlr.fit(np.asarray(X[few]), np.asarray(y[few]), l2=1).coef
@@ -194,11 +194,10 @@ def refits(lanes: int) -> None:
     refit = jax.jit(jax.vmap(lambda w: jlr.fit(X, y, sample_weight=w).coef))
     together = seconds(partial(refit, jnp.asarray(weights)))
     with jax.default_device(jax.devices("cpu")[0]):
-        loop, want = timed(lambda: [jlr.fit(X, y, sample_weight=w).coef for w in weights])
-    np.testing.assert_allclose(refit(weights), want, rtol=1e-5, atol=1e-8)
-    print(
-        f"\n{lanes:,} refits: {show(together)}, {loop / together:.1f} times as fast as a CPU loop"
-    )
+        loop, want = timed(lambda: [jlr.fit(X, y, sample_weight=w).coef for w in weights[:200]])
+    np.testing.assert_allclose(refit(weights)[:200], want, rtol=1e-5, atol=1e-8)
+    ratio = (loop / len(want)) / (together / lanes)
+    print(f"\n{lanes:,} refits: {show(together)}, {ratio:.1f} times as fast per fit as a CPU loop")
 
 
 def main() -> None:

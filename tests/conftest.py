@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_enable_compilation_cache", False)  # It would hash every program.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

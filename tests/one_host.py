@@ -6,7 +6,6 @@ import sys
 import jax
 import numpy as np
 import polars as pl
-from support import sample
 
 import jaxlogreg as jlr
 
@@ -19,6 +18,8 @@ def main(address, count, index):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
+    from support import sample  # It asks for the devices, which must come after.
+
     X, y = sample(30_000)
     mine = slice(100) if index else slice(100, None)
     with_nan, rare = X[mine].copy(), np.c_[X[:, :2], np.arange(len(y)) == 3]

@@ -10,6 +10,15 @@ from scipy.special import expit, softmax
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's programs")
 
+slow = pytest.mark.slow
+
+
+def slow_except(*quick, of):
+    """Return a test's cases. Only those at these positions are in the default run."""
+    rows = [case if type(case) is tuple else (case,) for case in of]
+    return [pytest.param(*row, marks=[] if k in quick else slow) for k, row in enumerate(rows)]
+
+
 X8 = np.arange(1.0, 9.0).reshape(-1, 1)
 Y8 = np.array([0, 0, 1, 0, 1, 0, 1, 1])
 QUASI_X = np.array([[0.0], [0], [0], [0], [1], [1], [1]])

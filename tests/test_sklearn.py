@@ -126,3 +126,9 @@ def test_pipelines_searches_and_pickles():
     pipeline = make_pipeline(StandardScaler(), LogisticRegression())
     search = GridSearchCV(pipeline, {"logisticregression__C": [1e-4, 1]}, cv=3).fit(*sample())
     assert pickle.loads(pickle.dumps(search)).best_params_ == {"logisticregression__C": 1}
+
+
+def test_a_pickle_names_no_module_that_may_move():
+    """Every later release must open it."""
+    pickled = pickle.dumps(LogisticRegression().fit(*classes_sample()))
+    assert set(re.findall(rb"jaxlogreg[\w.]*", pickled)) == {b"jaxlogreg.sklearn"}

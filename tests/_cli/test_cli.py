@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import Y8, main, trial, trial_by_hand
+from support import Y8, main, slow, trial, trial_by_hand
 
 import jaxlogreg as jlr
 
@@ -149,6 +149,7 @@ def test_predict_writes_a_row_for_each_and_no_formula(run):
     )
 
 
+@slow
 def test_help_imports_no_jax_and_a_broken_cache_mends_itself(tmp_path):
     def launch(*arguments):
         settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_LOG_COMPILES": "1"}

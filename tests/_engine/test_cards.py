@@ -10,7 +10,16 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import classes_sample, cpu_only, estimates, on_second_device, sample, sharded
+from support import (
+    classes_sample,
+    cpu_only,
+    estimates,
+    on_second_device,
+    sample,
+    sharded,
+    slow,
+    slow_except,
+)
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import descent
@@ -44,7 +53,7 @@ def stages(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", slow_except(0, of=[np.float32, jnp.bfloat16]))
 def test_a_tall_fit_stays_on_its_device_and_searches_in_float32(reads, stages, dtype):
     X, y = sample(300_000, 8)
     X, weight = (X + 20).astype(dtype), 1.0 + np.arange(300_000) % 2
@@ -69,7 +78,7 @@ def test_a_tall_fit_stays_on_its_device_and_searches_in_float32(reads, stages, d
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [((320, 40, 8), {"l2": 0.1}), ((40, 12_000, 2), {"l1": 6})],
+    slow_except(0, of=[((320, 40, 8), {"l2": 0.1}), ((40, 12_000, 2), {"l1": 6})]),
     ids=["probe", "lasso"],
 )
 def test_wide_fits_on_a_device_equal_the_host_s(shape, options):
@@ -81,6 +90,7 @@ def test_wide_fits_on_a_device_equal_the_host_s(shape, options):
 
 
 @pytest.mark.parametrize("solver", [optax.lbfgs(), jlr.Optax(optax.sgd(0.5), batch_size=32)])
+@slow
 def test_line_searches_and_minibatches_on_shards(solver):
     X, y = sample()
     with pytest.warns(jlr.ConvergenceWarning):
@@ -88,6 +98,7 @@ def test_line_searches_and_minibatches_on_shards(solver):
     np.testing.assert_allclose(model.coef, want.coef, rtol=1e-9)
 
 
+@slow
 def test_a_path_on_shards():
     X, y = sample()
     path, want = (jlr.fit_path(A, y, l1=[8, 2], cv=2, standardize=True) for A in (sharded(X), X))
@@ -116,7 +127,7 @@ def test_a_value_of_x_that_is_not_finite_is_located(n):
             fit(*on_second_device(X, y))
 
 
-@pytest.mark.parametrize("lanes", [False, True])
+@pytest.mark.parametrize("lanes", slow_except(0, of=[False, True]))
 def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
     """They differ from the CPU's only in their blocks, so the CPU can run them."""
     X, y = sample(20_000)
@@ -165,6 +176,7 @@ def test_explicit_axes_under_jit_and_grad(x64):
 
 
 @cpu_only
+@slow
 def test_a_large_x_on_automatic_axes_is_not_gathered(x64):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("rows",))
     by_rows = NamedSharding(mesh, PartitionSpec("rows"))

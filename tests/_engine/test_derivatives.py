@@ -10,7 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import special
-from support import QUASI_X, QUASI_Y, sample
+from support import QUASI_X, QUASI_Y, sample, slow, slow_except
 
 import jaxlogreg as jlr
 
@@ -122,15 +122,21 @@ def slopes_of(likelihood, coordinates, moves_x):
 
 @pytest.mark.parametrize(
     ("likelihood", "coordinates", "has_l1", "moves_x"),
-    [
-        ("binary", "whitened", False, True),
-        ("binary", "standardised", True, True),
-        ("binary", "scaled", True, False),
-        ("softmax", "whitened", False, False),
-        ("softmax", "whitened", True, True),
-        ("softmax", "span", False, True),
-        ("custom", "sampled", False, False),
-    ],
+    slow_except(
+        0,
+        1,
+        4,
+        5,
+        of=[
+            ("binary", "whitened", False, True),
+            ("binary", "standardised", True, True),
+            ("binary", "scaled", True, False),
+            ("softmax", "whitened", False, False),
+            ("softmax", "whitened", True, True),
+            ("softmax", "span", False, True),
+            ("custom", "sampled", False, False),
+        ],
+    ),
 )
 @settings(max_examples=4, phases=[Phase.generate])
 @given(seed=st.integers(0, 1000))
@@ -155,6 +161,7 @@ def test_implicit_derivatives_equal_differences(likelihood, coordinates, has_l1,
         np.testing.assert_allclose(slopes(data, direction), [want] * 2, rtol=1e-5, atol=1e-7)
 
 
+@slow
 def test_a_second_derivative_in_x_beside_redundant_columns_is_right_or_nan():
     data = drawn("binary", "whitened", 0)
     step = np.random.default_rng(1).normal(size=data["X"].shape)
@@ -192,6 +199,7 @@ def test_float32_derivatives_beside_one_large_column(size):
 
 
 @pytest.mark.parametrize("length", [0, 30, 300, 1800])
+@slow
 def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
     X, y = sample(620, 300)
     X[:30] = X[:10].repeat(3, axis=0)
@@ -201,7 +209,9 @@ def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
     assert error < 3e-3 or (np.isnan(error) and length > 30)
 
 
-@pytest.mark.parametrize("solver", ["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])
+@pytest.mark.parametrize(
+    "solver", slow_except(1, of=["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])
+)
 def test_every_solver_has_the_same_derivative(solver):
     X, y = sample()
     want = (jlr.fit(X, y, l2=2.001).coef[0] - jlr.fit(X, y, l2=1.999).coef[0]) / 0.002
@@ -228,6 +238,7 @@ def test_a_fit_that_did_not_converge_has_nan_derivatives():
         assert np.isnan(jax.vmap(transform(slope))(l2s, limits)).tolist() == [False, True, True]
 
 
+@slow
 def test_memory_does_not_grow_with_the_iteration_count():
     X, y = sample()
 

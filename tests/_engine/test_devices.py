@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import estimates, needs_gpu, sample, sharded
+from support import estimates, needs_gpu, sample, sharded, slow
 
 import jaxlogreg as jlr
 from jaxlogreg._engine.likelihoods.binary import Binary
@@ -124,5 +124,6 @@ def test_two_processes_agree_on_answers_and_on_errors():
         assert message in second[case]
 
 
+@slow
 def test_the_launch_example():
     assert all(line.endswith("-2.215852") for line in in_two_processes("examples/across_hosts.py"))

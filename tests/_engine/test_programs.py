@@ -9,7 +9,7 @@ import optax
 import programs
 import pytest
 from programs import coef
-from support import cpu_only
+from support import cpu_only, slow_except
 
 import jaxlogreg as jlr
 
@@ -32,14 +32,18 @@ def test_a_batched_factorisation_would_be_seen():
 
 @pytest.mark.parametrize(
     ("n", "d", "options"),
-    [
-        (50, 3, {"l2": 0}),
-        (50, 3, {"l1": 1.0, "n_classes": 3}),
-        (50, 3, {"solver": optax.adam(0.1)}),
-        (10, 90, {"l2": 1.0}),
-        (400, 60, {"l2": 1.0, "n_classes": 6}),
-        (20_000, 3, {"l2": 0}),
-    ],
+    slow_except(
+        1,
+        3,
+        of=[
+            (50, 3, {"l2": 0}),
+            (50, 3, {"l1": 1.0, "n_classes": 3}),
+            (50, 3, {"solver": optax.adam(0.1)}),
+            (10, 90, {"l2": 1.0}),
+            (400, 60, {"l2": 1.0, "n_classes": 6}),
+            (20_000, 3, {"l2": 0}),
+        ],
+    ),
 )
 def test_lapack_is_never_batched_on_the_cpu(n, d, options):
     """Two batched calls at once wait for each other's threads, for ever."""
@@ -75,7 +79,7 @@ KERNELS = {  # With JAX 0.10, and with 0.12.
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", slow_except(0, 1, of=KERNELS))
 @cpu_only
 def test_the_number_of_kernels(name):
     """XLA takes about 10 ms to compile each. The room is for its other versions."""

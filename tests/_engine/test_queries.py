@@ -120,7 +120,7 @@ class Truth:
     def __init__(self, loss, basis, rows, point, vector):
         self.rows, self.point, self.vector = rows, point, vector
         self.unmixed = jnp.c_[jnp.ones(N), rows.X - basis.centre] * basis.scale
-        self.Z = self.unmixed if basis.mix is None else self.unmixed @ basis.mix
+        self.Z = self.unmixed @ basis.mix
         self.each_loss = lambda logits: rows.weight * jax.vmap(loss)(logits, rows.y)
         self.logits = self.logits_at(point)
         self.value, self.gradient = jax.value_and_grad(self.total)(point.ravel())
@@ -212,8 +212,15 @@ def cases():
 
 
 @functools.cache
-def truth(name, likelihood):
-    return jax.jit(lambda *args: EXPECTED[name](Truth(LIKELIHOODS[likelihood][1], *args)))
+def truth(likelihood):
+    """One program gives the answers to all the queries."""
+
+    def answers(*arguments):
+        known = Truth(LIKELIHOODS[likelihood][1], *arguments)
+        names = [name for name in EXPECTED if name != "FirthGradient" or likelihood == "binary"]
+        return {name: EXPECTED[name](known) for name in names}
+
+    return jax.jit(answers)
 
 
 def answer(kind, likelihood, source, basis, point, vector):
@@ -252,7 +259,10 @@ def test_a_query_equals_autodiff(kind, likelihood, source, data, seed, size):
     basis = made.stored_basis or (MIXED if source == "host, mixed" else PLAIN)
 
     got = answer(kind, make(), made, basis, size * point, vector)
-    want = truth(kind.__name__, likelihood)(basis, rows, size * point, vector)
+    basis = basis if basis.mix is not None else basis._replace(mix=np.eye(D + 1))
+    want = truth(likelihood)(basis._replace(row_mix=None), rows, size * point, vector)[
+        kind.__name__
+    ]
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         # Terms can cancel, so rounding scales with the largest sum, not with each.
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * (1 + np.abs(theirs).max()))

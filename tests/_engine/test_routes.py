@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from scipy import sparse
-from support import classes_sample, cpu_only, sample, sharded, violation
+from support import classes_sample, cpu_only, sample, sharded, slow, slow_except, violation
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import policy
@@ -59,7 +59,7 @@ def test_every_route_reaches_the_optimum(monkeypatch, route, way):
     assert violation(model, X, y, **penalties) < 1e-7
 
 
-@pytest.mark.parametrize("route", ["probe", "few rows", "sampled"])
+@pytest.mark.parametrize("route", slow_except(0, of=["probe", "few rows", "sampled"]))
 def test_derivatives_in_both_modes_and_to_second_order(x64, route):
     X, y = classes_sample(*ROUTES[route][0])
     X[1], y[1] = X[0], y[0]  # A repeated row makes the rows' Gram matrix singular.
@@ -201,6 +201,7 @@ def test_an_optimizer_can_be_mapped_over_its_learning_rate(x64):
     np.testing.assert_allclose(models.coef[1], jlr.fit(X, y).coef, rtol=1e-6)
 
 
+@slow
 def test_strict_promotion_changes_nothing():
     X, y = classes_sample()
     want = jlr.fit(X, y, l2=1).coef

@@ -19,7 +19,7 @@ from gradient_corpus import (
 )
 from jax.scipy.special import log_ndtr
 from scipy.special import erfcx, expit
-from support import main, sample
+from support import main, sample, slow, slow_except
 
 import jaxlogreg as jlr
 
@@ -46,14 +46,18 @@ NOTES = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in NOTES else slow) for name in RIGHT]
+)
 def test_right_gradients(name):
     report = jlr.check_gradient(*RIGHT[name])
     assert report.verdict == "right", report
     assert NOTES.get(name, "RIGHT") in str(report)
 
 
-@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in PATTERNS else slow) for name in WRONG]
+)
 def test_wrong_gradients(name):
     loss, gradient = WRONG[name]
     report = jlr.check_gradient(in_numpy if loss is stable else loss, gradient)  # No compiling.
@@ -76,7 +80,7 @@ def test_a_loss_that_is_always_nan_is_no_evidence():
     assert jlr.check_gradient(lambda *_: np.nan, textbook).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("constant", [1e12, 1e20])
+@pytest.mark.parametrize("constant", slow_except(0, of=[1e12, 1e20]))
 def test_a_drowned_loss_proves_nothing(constant):
     loss = plus(plus(in_numpy, lambda _: constant), lambda _: -constant)
     assert not jlr.check_gradient(loss, chained(lambda z, y: (expit(z) - y) * (1 + 1e-5)))
@@ -91,6 +95,7 @@ def test_autodiff_convicts_where_differences_drown_but_cannot_acquit():
     )
 
 
+@slow
 def test_an_approximate_special_function_is_not_a_mistake():
     def residual(z, y):
         return (1 - 2 * y) * np.sqrt(2 / np.pi) / erfcx((1 - 2 * y) * z / np.sqrt(2))

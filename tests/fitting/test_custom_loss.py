@@ -7,7 +7,7 @@ import optax
 import pytest
 import statsmodels.api as sm
 from jax.scipy.special import log_ndtr, ndtr
-from support import QUASI_X, QUASI_Y, estimates, hard_case, sample
+from support import QUASI_X, QUASI_Y, estimates, hard_case, sample, slow_except
 
 import jaxlogreg as jlr
 
@@ -103,9 +103,10 @@ def test_no_sigmoid_is_assumed():
         jlr.fit(X, y, loss=probit).predict_proba(X)
 
 
-def test_no_finite_minimum_is_an_error():
+@pytest.mark.parametrize("loss", slow_except(0, of=[lambda z, y: jnp.exp((1 - 2 * y) * z), probit]))
+def test_no_finite_minimum_is_an_error(loss):
     with pytest.raises(jlr.ConvergenceError, match="no finite minimum"):
-        jlr.fit(QUASI_X, QUASI_Y, loss=probit)
+        jlr.fit(QUASI_X, QUASI_Y, loss=loss)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
-from support import classes_sample, estimates, on_second_device, sharded
+from support import classes_sample, estimates, on_second_device, sharded, slow_except
 
 import jaxlogreg as jlr
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
@@ -179,7 +179,9 @@ def test_a_derivative_in_a_loss_s_own_parameter(x64):
 
 @pytest.mark.parametrize(
     ("value", "factor", "is_seen"),
-    [(1, lambda a: a, True), (True, lambda a: a, True), (9.0, lambda a: a > 8, False)],
+    slow_except(
+        0, of=[(1, lambda a: a, True), (True, lambda a: a, True), (9.0, lambda a: a > 8, False)]
+    ),
 )
 def test_a_traced_value_that_makes_a_shift_matter(x64, value, factor, is_seen):
     def fit(a):

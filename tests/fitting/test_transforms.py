@@ -12,11 +12,14 @@ from support import (
     X8,
     Y8,
     classes_sample,
+    cpu_only,
     distance_to_optimum,
     estimates,
     hard_case,
     sample,
     separated,
+    slow,
+    slow_except,
 )
 
 import jaxlogreg as jlr
@@ -123,6 +126,7 @@ def test_nested_lanes_of_penalties_and_weights(x64):
         np.testing.assert_allclose(models.coef[i, j], refit(l2s[i], weights[j]).coef, rtol=1e-8)
 
 
+@cpu_only
 def test_x_is_not_copied_for_each_lane(x64):
     (X, y), lanes = sample(3000, 40), 200
     refit = jax.jit(jax.vmap(lambda w, X: jlr.fit(X, y, sample_weight=w).coef, (0, None)))
@@ -200,7 +204,7 @@ def test_other_solvers_converge_in_float32(solver):
     assert distance_to_optimum(estimates(model), X, y) < 1e-3
 
 
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("wide", slow_except(0, of=[False, True]))
 def test_a_lasso_with_more_columns_than_rows(wide):
     X, y = sample(150, 260)
     far = X + 300 * np.outer(np.arange(150) < 10, np.arange(260) < 2)
@@ -226,13 +230,17 @@ def test_few_shots_under_weak_penalties_in_float32(options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [
-        ((120, 3), {}),
-        ((120, 3), {"l1": 0.5}),
-        ((24, 90), {"l2": 1}),
-        ((200, 80), {"l2": 1}),
-        ((120, 3), {"l2": 1, "solver": optax.sgd(1.0)}),
-    ],
+    slow_except(
+        0,
+        1,
+        of=[
+            ((120, 3), {}),
+            ((120, 3), {"l1": 0.5}),
+            ((24, 90), {"l2": 1}),
+            ((200, 80), {"l2": 1}),
+            ((120, 3), {"l2": 1, "solver": optax.sgd(1.0)}),
+        ],
+    ),
 )
 def test_a_lane_that_lacks_a_class_gives_it_probability_zero(x64, shape, options):
     X, y = classes_sample(*shape, classes=5)
@@ -261,6 +269,7 @@ def test_the_pass_that_draws_a_sample_finds_what_is_not_finite():
     assert models.status.tolist() == [0, Status.NOT_FINITE, Status.NOT_FINITE, 0]
 
 
+@slow
 def test_a_tall_table_with_what_a_sample_cannot_show():
     X, y = sample(60_000, 4)
     tables = np.array([X, X], np.float32)

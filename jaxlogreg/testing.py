@@ -30,7 +30,7 @@ def assert_gradient(
 
 
 class Example(NamedTuple):
-    """The arguments of `core.nll`, as float64 NumPy arrays."""
+    """The arguments of `core.nll`, as NumPy arrays: float64, but for the labels of K classes."""
 
     coef: np.ndarray
     X: np.ndarray
@@ -44,14 +44,27 @@ def reals(shape: int | tuple[int, ...], bound: float) -> "SearchStrategy[np.ndar
     return _arrays(shape, -bound, bound)
 
 
-def labels(n: int, *, soft: bool = False) -> "SearchStrategy[np.ndarray]":
-    """Return a strategy for n outcomes: 0 or 1, and with `soft` also proportions."""
-    hard = _arrays(n, 0, 1).map(np.round)
-    return hard | _arrays(n, 0, 1) if soft else hard
+def labels(
+    n: int, *, soft: bool = False, classes: int | None = None
+) -> "SearchStrategy[np.ndarray]":
+    """Return a strategy for n outcomes: 0 or 1, and with `soft` also proportions.
+
+    With `classes`, they are integer labels, and with `soft` also shares of shape (n, classes).
+    """
+    from hypothesis.extra.numpy import arrays
+    from hypothesis.strategies import integers
+
+    if classes is None:
+        hard = _arrays(n, 0, 1).map(np.round)
+        return hard | _arrays(n, 0, 1) if soft else hard
+    if classes < 2:
+        raise ValueError(f"classes is {classes}. Pass 2 or more, or None for one logit.")
+    integer = arrays(np.int64, n, elements=integers(0, classes - 1))
+    return integer | _arrays((n, classes), 0, 1).map(_as_shares) if soft else integer
 
 
 def examples(
-    n: int = 8, d: int = 3, *, bound: float = 30, soft: bool = True
+    n: int = 8, d: int = 3, *, bound: float = 30, soft: bool = True, classes: int | None = None
 ) -> "SearchStrategy[Example]":
     """Return a strategy for weighted problems, with logits from exactly 0 to far in the tails.
 
@@ -62,13 +75,22 @@ def examples(
         d: Columns, with entries up to 10 in size.
         bound: The largest size of a coefficient.
         soft: Whether y may hold proportions.
+        classes: The number of classes, for the softmax. By default there is one logit.
     """
     from hypothesis.strategies import builds, just
 
+    each_class = () if classes is None else (classes,)
+    of_coef, of_logits = (d, *each_class), (n, *each_class)
     # Logits are exactly 0 only where both are, which chance alone would seldom bring about.
-    coef = builds(np.zeros, just(d)) | reals(d, min(bound, 0.3)) | reals(d, bound)
-    offset = builds(np.zeros, just(n)) | reals(n, 3)
-    return builds(Example, coef, reals((n, d), 10), labels(n, soft=soft), _arrays(n, 0, 5), offset)
+    coef = builds(np.zeros, just(of_coef)) | reals(of_coef, min(bound, 0.3)) | reals(of_coef, bound)
+    offset = builds(np.zeros, just(of_logits)) | reals(of_logits, 3)
+    y = labels(n, soft=soft, classes=classes)
+    return builds(Example, coef, reals((n, d), 10), y, _arrays(n, 0, 5), offset)
+
+
+def _as_shares(sizes: np.ndarray) -> np.ndarray:
+    sizes = sizes + ~sizes.any(axis=1, keepdims=True)
+    return sizes / sizes.sum(axis=1, keepdims=True)
 
 
 def _arrays(shape: int | tuple[int, ...], low: float, high: float) -> "SearchStrategy[np.ndarray]":

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax.nn import sigmoid
+from scipy import special
 from support import X8, Y8
 
 from jaxlogreg import core
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 # The subtlest planted mistake can take 60 examples to show.
 THOROUGH = settings(max_examples=150)
+EITHER_MODEL = examples() | examples(classes=4)
 
 
 def of_example(function):
@@ -29,6 +31,12 @@ nll, gradient, hessian = map(of_example, (core.nll, core.gradient, core.hessian)
 auto_gradient, auto_hessian = of_example(jax.grad(core.nll)), of_example(jax.hessian(core.nll))
 
 
+EACH_ROW = {
+    function: jax.jit(jax.vmap(function, [Example(None, 0, 0, 0, 0)]))
+    for function in (nll, gradient, hessian)
+}
+
+
 def assert_near(got, want, e, power=1):
     # Terms can cancel, so rounding scales with their sizes, not with their sum.
     size = e.sample_weight @ (1 + np.abs(e.X).max(axis=1)) ** power
@@ -36,19 +44,21 @@ def assert_near(got, want, e, power=1):
 
 
 @THOROUGH
-@given(examples())
+@given(EITHER_MODEL)
 def test_hand_gradient_equals_autodiff(e):
     assert_near(gradient(e), auto_gradient(e), e)
 
 
 @THOROUGH
-@given(examples())
+@given(EITHER_MODEL)
 def test_hand_hessian_equals_autodiff(e):
+    assert hessian(e).shape == auto_hessian(e).shape
     assert_near(hessian(e), auto_hessian(e), e, power=2)
 
 
 def test_the_loss_has_no_custom_derivative():
     assert "custom_" not in str(jax.make_jaxpr(core.nll)(jnp.ones(1), X8, Y8))
+    assert "custom_" not in str(jax.make_jaxpr(core.nll)(jnp.ones((1, 3)), X8, Y8))
 
 
 @given(reals(8, 30))
@@ -82,7 +92,7 @@ def test_flipping_the_labels_flips_the_signs(e):
     assert_near(gradient(flipped), -gradient(e), e)
 
 
-@given(examples(), st.permutations([0, 0, 1, 1, 2, 3, 4, 5]))
+@given(EITHER_MODEL, st.permutations([0, 0, 1, 1, 2, 3, 4, 5]))
 def test_a_whole_weight_equals_repeated_rows(e, counts):
     X, y, offset = (np.repeat(values, counts, axis=0) for values in (e.X, e.y, e.offset))
     repeated = Example(e.coef, X, y, np.ones(len(y)), offset)
@@ -110,6 +120,71 @@ def test_separable_data_have_no_finite_optimum():
     losses = [core.nll(np.array([2.0**k]), X8 - 4.5, X8[:, 0] > 4.5) for k in range(10)]
     assert np.all(np.diff(losses) < 0)
     assert 0 < losses[-1] < 1e-100
+
+
+@given(examples(classes=4))
+def test_the_softmax_loss_is_the_cross_entropy(e):
+    logits, Y = e.X @ e.coef + e.offset, np.eye(4)[e.y] if e.y.ndim == 1 else e.y
+    want = -e.sample_weight @ (Y * special.log_softmax(logits, axis=1)).sum(axis=1)
+    assert_near(nll(e), want, e, power=2)
+    yhat = core.probability(e.coef, e.X, offset=e.offset)
+    np.testing.assert_allclose(yhat, special.softmax(logits, axis=1), rtol=1e-11, atol=1e-300)
+
+
+@given(examples())
+def test_a_softmax_of_two_classes_is_the_sigmoid(e):
+    coef, offset = (np.c_[0 * values, values] for values in (e.coef, e.offset))
+    two = e._replace(coef=coef, y=np.c_[1 - e.y, e.y], offset=offset)
+    assert_near(nll(two), nll(e), e, power=2)
+    assert_near(gradient(two)[:, 1], gradient(e), e, power=2)
+    assert_near(hessian(two)[:, 1, :, 1], hessian(e), e, power=3)
+
+
+@given(examples(classes=4))
+def test_the_softmax_is_convex_and_flat_along_a_common_shift(e):
+    H = hessian(e)
+    assert np.linalg.eigvalsh(H.reshape(12, 12))[0] >= -1e-13 * np.abs(H).max() - 1e-300
+    assert_near(H.sum(axis=3), 0, e, power=2)
+    assert_near(gradient(e).sum(axis=1), 0, e)
+
+
+@given(EITHER_MODEL)
+def test_single_rows_add_up_to_the_table(e):
+    for function, each in EACH_ROW.items():
+        assert_near(each(e).sum(axis=0), function(e), e, power=3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(("shape", "classes"), [((1,), 2), ((1, 4), 4)])
+def test_half_precision_is_summed_in_float32(dtype, shape, classes):
+    n = 300_000
+    arguments = jnp.zeros(shape, dtype), jnp.ones((n, 1), dtype), jnp.ones(n, dtype)
+    got = [f(*arguments).ravel()[0] for f in (core.nll, core.gradient, core.hessian)]
+    slope = -1 / 2 if classes == 2 else 1 / 4
+    want = n * np.array([np.log(classes), slope, (1 - 1 / classes) / classes])
+    np.testing.assert_allclose(got, want, rtol=1e-3)
+    assert {value.dtype for value in got} == {np.dtype("float32")}
+
+
+def test_the_softmax_keeps_its_digits_in_the_tail():
+    arguments, small = (np.float32([[40, 0, 0]]), np.ones(1, "f4"), 0), 2 * np.exp(-40)
+    got = (
+        core.nll(*arguments),
+        -core.gradient(*arguments)[0, 0],
+        core.hessian(*arguments)[0, 0, 0, 0],
+    )
+    np.testing.assert_allclose(got, small, rtol=1e-6)
+
+
+def test_a_traced_label_of_no_class_gives_nan():
+    for function in (core.nll, core.gradient):
+        assert np.isnan(jax.jit(function)(np.zeros((1, 3)), X8, 3 * Y8)).all()
+
+
+def test_the_softmax_takes_strict_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        for function in (core.nll, core.gradient, core.hessian):
+            assert np.isfinite(function(np.zeros((1, 3)), X8, Y8)).all()
 
 
 def test_the_gradient_at_zero():
@@ -142,6 +217,24 @@ HESSIAN_MISTAKES = {
     "diagonal only": lambda e: np.diag(np.diag(hessian(e))),
     "weights squared": lambda e: hessian(e._replace(sample_weight=e.sample_weight**2)),
 }
+
+
+SOFTMAX_MISTAKES = {
+    "offset of another class": lambda e: gradient(e._replace(offset=e.offset[:, ::-1])),
+    "shares rounded": lambda e: gradient(e._replace(y=e.y.argmax(1) if e.y.ndim == 2 else e.y)),
+    "first class left out": lambda e: gradient(e).at[:, 0].set(0),
+}
+
+
+@pytest.mark.parametrize("mistake", SOFTMAX_MISTAKES)
+def test_planted_mistakes_in_a_softmax_fail_the_property(mistake):
+    @settings(THOROUGH, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(examples(classes=4))
+    def holds(e):
+        assert_near(SOFTMAX_MISTAKES[mistake](e), auto_gradient(e), e)
+
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        holds()
 
 
 @pytest.mark.parametrize("mistake", [*GRADIENT_MISTAKES, *HESSIAN_MISTAKES])
@@ -178,3 +271,18 @@ def test_the_tails_keep_their_digits(dtype, logit, y):
 def test_bad_outcomes_are_refused(y, message):
     with pytest.raises(ValueError, match=message):
         core.gradient(np.zeros(1), X8, y)
+
+
+@pytest.mark.parametrize(
+    ("classes", "y", "message"),
+    [
+        (3, Y8 + 2, "labels other than 0 to 2"),
+        (3, Y8 / 2, "labels other than 0 to 2"),
+        (3, np.ones((8, 3)), "do not add up to 1"),
+        (3, np.eye(2)[Y8], r"y has shape \(8, 2\)"),
+        (1, Y8, "pass it flat"),
+    ],
+)
+def test_bad_classes_are_refused(classes, y, message):
+    with pytest.raises(ValueError, match=message):
+        core.nll(np.zeros((1, classes)), X8, y)

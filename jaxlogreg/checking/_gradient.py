@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._common.precision import float64, is_traced
-from jaxlogreg.checking._calling import given_inputs, synthetic_inputs, torch_code
+from jaxlogreg.checking._calling import given_inputs, silence, synthetic_inputs, torch_code
 from jaxlogreg.checking._calling.binding import GivenFunctions
 from jaxlogreg.checking._evidence.check import NAMES, Check, DoubtError
 from jaxlogreg.checking._evidence.trial import Trial
@@ -60,12 +58,16 @@ def check_gradient(
     with checking(at):
         try:
             if at is None:
-                check = synthetic_inputs.understand(given, chosen)
+                checks = synthetic_inputs.understand(given, chosen)
             else:
-                check = given_inputs.understand(given, given_inputs.as_tuple(at), chosen)
-        except DoubtError as doubt:
-            return Report("inconclusive", f"INCONCLUSIVE: {doubt}")
+                checks = [given_inputs.understand(given, given_inputs.as_tuple(at), chosen)]
+        except DoubtError as error:
+            return Report("inconclusive", f"INCONCLUSIVE: {error}")
+        check, *others = checks
         report = _check(check, within or np.inf)
+        for other in others:
+            if doubt := _disagreement(check, report, other, _check(other, within or np.inf)):
+                return Report("inconclusive", doubt)
     if report and check.may_hide_slopes and chosen is None:
         report = _partly_checked(check.argnums)
     limit = f"; logits up to {within:g}" if within else ""
@@ -90,14 +92,11 @@ def checking(at: Any) -> Iterator[None]:
     with (
         float64(),
         torch_code.default_float64(),
-        contextlib.redirect_stdout(io.StringIO()),
+        silence.in_this_thread(),
         # The probes overflow on purpose, which must not become an exception in the caller's code.
         jax.debug_nans(False),
         np.errstate(all="ignore"),
-        warnings.catch_warnings(),
     ):
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", ".*compilation cache")  # So that it can be mended.
         yield
 
 
@@ -108,9 +107,9 @@ def _check(check: Check, within: float) -> Report:
         report = judge(check, trials)
         if report and within < np.inf:  # A small factor or penalty must not pass for an epsilon.
             strict = _trials(check, order, within, strict=True)
-            if (exact := judge(check, strict)).verdict == "wrong" and explain(strict):
+            if (exact := judge(check, strict)).verdict == "wrong" and explain(check, strict):
                 report, trials = exact, strict
-        if report.verdict == "wrong" and not explain(trials):
+        if report.verdict == "wrong" and not explain(check, trials):
             reach = guards.reach(trials)
             if 0 < reach < within and judge(check, _trials(check, order, reach)):
                 guarded, within = _guarded(report, order, reach), reach
@@ -133,6 +132,20 @@ def _trials(check: Check, order: int, within: float, strict: bool = False) -> li
         kept = [guards.limited(family, within, strict) for family in families]
         trials.append(Trial(functions[order - 1], functions[order], kept))
     return trials
+
+
+def _disagreement(check: Check, report: Report, other: Check, rival: Report) -> str | None:
+    """Return a report's text if the derivation holds in one layout and is wrong in the other."""
+    if report.right_up_to < rival.right_up_to:
+        check, report, other, rival = other, rival, check, report
+    if not report.right_up_to or rival.verdict != "wrong" or rival.right_up_to:
+        return None
+    return (
+        "INCONCLUSIVE: the verdict depends on the shapes of the arguments. Pass yours: "
+        f"check_gradient(loss, gradient, at=({', '.join(check.names)})).\n\n"
+        f"Read as {check.reading}:\n{report.text.splitlines()[0]}\n\n"
+        f"Read as {other.reading}:\n{rival.text}"
+    )
 
 
 def _partly_checked(argnums: tuple[int, ...]) -> Report:

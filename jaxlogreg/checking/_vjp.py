@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -56,12 +57,24 @@ def check_vjp(
     with checking(at):
         at = in_float64(at)
         chosen = positions(argnums) or _differentiated(pair, function, at, names)
-    for sign in (1, -1):
-        loss, gradient = pair(function, chosen, sign)
-        parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names]
-        loss.__signature__ = inspect.Signature(parameters)
-        if not (report := check_gradient(loss, gradient, at=at, argnums=chosen, within=within)):
-            break
+    signature = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    )
+    (loss, gradient), (negated_loss, negated) = (pair(function, chosen, sign) for sign in (1, -1))
+    loss.__signature__ = negated_loss.__signature__ = signature
+    is_odd = True
+
+    def watched(*arguments: Any) -> Any:
+        """The gradient, noting whether a negated cotangent would do more than negate it."""
+        nonlocal is_odd
+        slopes = gradient(*arguments)
+        pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(negated(*arguments)), strict=True)
+        is_odd &= all(np.array_equal(one, -other) for one, other in pairs)
+        return slopes
+
+    report = check_gradient(loss, watched, at=at, argnums=chosen, within=within)
+    if report and not is_odd:
+        report = check_gradient(negated_loss, negated, at=at, argnums=chosen, within=within)
     note = "The loss is the result times a random cotangent, and the gradient is the backward rule."
     if report.verdict == "wrong" and _ignores_cotangent(pair, function, at, chosen):
         pattern = "The rule ignores its incoming gradient. Multiply by it."
@@ -88,8 +101,12 @@ def _ignores_cotangent(pair: Code, function: Code, at: Any, chosen: tuple[int, .
 
 
 def _cotangents(outputs: list[Any], sign: int) -> list[np.ndarray]:
+    return _of_shapes(tuple(tuple(np.shape(output)) for output in outputs), sign)
+
+
+@functools.lru_cache(maxsize=2)
+def _of_shapes(shapes: tuple[tuple[int, ...], ...], sign: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    shapes = [tuple(np.shape(output)) for output in outputs]
     return [np.asarray(sign * rng.uniform(0.3, 0.8, s) * rng.choice([-1, 1], s)) for s in shapes]
 
 
@@ -105,19 +122,23 @@ def _in_jax(function: Code, argnums: tuple[int, ...], sign: int) -> tuple[Any, C
 def _in_torch(function: Code, argnums: tuple[int, ...], sign: int) -> tuple[Any, Code]:
     torch = sys.modules["torch"]
 
-    def forward(arguments: Any) -> tuple[Any, list[Any]]:
+    def forward(arguments: Any) -> tuple[list[Any], list[Any]]:
         tensors = list(torch_code.as_tensors(arguments))
         for place in argnums:
             tensors[place] = torch.as_tensor(tensors[place]).requires_grad_()
         with torch_code.widened():
-            outputs = jax.tree.leaves(function(*tensors))
-        pairs = zip(outputs, _cotangents(outputs, sign), strict=True)
-        return sum((o * torch.from_numpy(c)).sum() for o, c in pairs), [tensors[i] for i in argnums]
+            return jax.tree.leaves(function(*tensors)), [tensors[i] for i in argnums]
+
+    def loss(*arguments: Any) -> float:
+        outputs = [output.numpy(force=True) for output in forward(arguments)[0]]
+        return float(sum(map(np.vdot, outputs, _cotangents(outputs, sign))))
 
     def gradient(*arguments: Any) -> Any:
-        value, inputs = forward(arguments)
+        outputs, inputs = forward(arguments)
+        pairs = zip(outputs, _cotangents(outputs, sign), strict=True)
+        value = sum((o * torch.from_numpy(c)).sum() for o, c in pairs)
         with torch_code.widened():
             slopes = torch.autograd.grad(value, inputs, allow_unused=True, materialize_grads=True)
         return in_float64(slopes if len(slopes) > 1 else slopes[0])
 
-    return lambda *arguments: forward(arguments)[0].item(), gradient
+    return loss, gradient

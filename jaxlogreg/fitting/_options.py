@@ -177,7 +177,8 @@ def _kinks(l1: PenaltyLike | Penalty, columns: Columns) -> Penalty | None:
 
 def _with_intercept(values: Array, columns: Columns) -> Array:
     """Return one value for each column, after a 0 for the intercept."""
-    return namespace(values).append(0, values * np.ones(columns.width, np.float32))
+    xp = namespace(values)
+    return xp.concatenate([xp.zeros(1), values * xp.ones(columns.width)])
 
 
 def _solver(choice: SolverLike) -> str | GradientAscent | Optax:

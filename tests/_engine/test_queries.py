@@ -47,11 +47,7 @@ COLUMNS = np.array([0, 2])
 
 
 def logistic(z, y):
-    return core.nll(z[None], np.ones((1, 1)), y[None])
-
-
-def softmax(z, y):
-    return -jax.nn.log_softmax(z)[y.astype(int)]
+    return core.nll(z[None], np.ones(1), y)
 
 
 def side_by_side(z, y):
@@ -63,7 +59,8 @@ def brier(z, y):
 
 
 def soft(z, y):
-    return -y @ jax.nn.log_softmax(z)
+    """The engine's shares may have been weighted by class, so that they no longer add up to 1."""
+    return y @ jax.vmap(logistic, (None, 0))(z, np.arange(K))
 
 
 def focal(z, y):
@@ -76,7 +73,7 @@ POSITIONS = reals(N, 2.4).map(lambda y: abs(y.round()))
 # Each likelihood, its loss for one row, and its outcomes.
 LIKELIHOODS = {
     "binary": (Binary, logistic, labels(N)),
-    "multinomial": (lambda: Multinomial(K), softmax, POSITIONS),
+    "multinomial": (lambda: Multinomial(K), logistic, POSITIONS),
     "soft": (lambda: Multinomial(K), soft, reals((N, K), 1).map(lambda y: y.round(2) ** 2)),
     "custom on K": (lambda: Custom.of(focal, float, (K,)), focal, POSITIONS),
     "side by side": (

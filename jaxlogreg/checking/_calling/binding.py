@@ -1,6 +1,5 @@
 """Put the caller's functions in one standard form: from the parameters and the rest, to a value."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ class Binding(NamedTuple):
         is_complete: Whether it also returned nothing that goes unchecked.
         note: What else was understood of the results.
         may_hide_slopes: Whether something unchecked has the size of a derivative.
+        error: What the code raised at the trial point.
     """
 
     codes: list[Code]
@@ -40,6 +40,7 @@ class Binding(NamedTuple):
     is_complete: bool
     note: str
     may_hide_slopes: bool
+    error: Exception | None
 
 
 def bind(
@@ -61,10 +62,9 @@ def bind(
         _caller(code or given.loss, given.loss, names, arguments, tensors) for code in given
     )
     path: results.Path = ()
-    size, fits, note = 0, False, ""
+    size, error, note = 0, None, ""
     takers = results.Takers([lambda result: result])
-    # What fails here fails again in the trials, which report it with its input.
-    with contextlib.suppress(Exception):
+    try:
         value = call_on_copies(loss, *point)
         path = results.loss_path(value)
         number = float(results.total(value, path))
@@ -75,7 +75,8 @@ def bind(
             takers = results.derivatives(value, layout, number, path)
         else:
             takers = results.derivatives(call_on_copies(gradient, *point), layout, number, None)
-        fits = True
+    except Exception as raised:  # It fails again in the trials, which report it with its input.
+        error = raised
     codes = [lambda *at: results.total(loss(*at), path)]
     codes += [_composed(take, gradient) for take in takers.codes]
     if given.hessian is not None:
@@ -89,7 +90,8 @@ def bind(
         sizes |= {np.size(leaf) for leaf in jax.tree.leaves(free)}
         note += ", with other results that are NOT checked"
     may_hide_slopes = any(np.prod(shape) in sizes for shape in takers.unused)
-    return Binding(codes, size, fits, fits and not takers.unused, note, may_hide_slopes)
+    fits = error is None
+    return Binding(codes, size, fits, fits and not takers.unused, note, may_hide_slopes, error)
 
 
 def _composed(outer: Code, inner: Code) -> Code:

@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogreg._common.arrays import Array
 from jaxlogreg.checking._evidence.layout import ParameterLayout
 
-VECTOR, COLUMN, ROW = (-1,), (-1, 1), (1, -1)
+VECTOR: tuple[int, ...] = (-1,)
+COLUMN: tuple[int, ...] = (-1, 1)
+ROW: tuple[int, ...] = (1, -1)
+CLASSES = 3  # Of a softmax.
 NUMBERS = 0.7, 0.3, 0.45, 0.6  # For penalties and the like. 0 and 1 would hide a missing factor.
 
 
@@ -34,18 +38,23 @@ class Dataset(NamedTuple):
 class Form(NamedTuple):
     """One reading of a loss's arguments.
 
-    A probe always has X with one row per example, and labels of 0 and 1. If there is a bias, X has
-    a column of ones for it, which the caller's code is not shown.
+    A probe always has X with one row per example, and labels numbered from 0. If there is a bias, X
+    has a column of ones for it, which the caller's code is not shown.
 
     Attributes:
+        classes: How many logits a row has: 1, or K for a softmax.
+        theta_shape: With K classes, a column or a row stands for one of those for each class.
+        y_shape: Likewise, for one-hot labels. Integer classes are a vector.
         bias: The position of the bias among the parameters, 0 or -1, if there is one.
         container: "arrays", "matrices", "lists", or "integers" for arrays with integer labels.
     """
 
     names: tuple[str, ...]
     roles: tuple[str, ...]
+    classes: int = 1
     theta_shape: tuple[int, ...] = VECTOR
     y_shape: tuple[int, ...] = VECTOR
+    bias_shape: tuple[int, ...] = VECTOR
     transposed: bool = False
     bias: int | None = None
     container: str = "arrays"
@@ -55,12 +64,29 @@ class Form(NamedTuple):
     def argnums(self) -> tuple[int, ...]:
         return tuple(i for i, r in enumerate(self.roles) if r in ("theta", "bias", "logits"))
 
+    def coef_shape(self, d: int) -> tuple[int, ...]:
+        """Return the shape of a probe's coefficients, the bias among them, for d features."""
+        rows = d + (self.bias is not None)
+        return (rows,) if self.classes == 1 else (rows, self.classes)
+
+    def parameters(self, coef: np.ndarray) -> Any:
+        """Return a probe's coefficients as the caller's code has them."""
+        by_class = self.theta_shape == ROW
+        if "bias" not in self.roles or self.bias is None:
+            return coef.T if by_class else coef
+        theta, bias = np.delete(coef, self.bias, axis=0), coef[self.bias]
+        if self.classes > 1:
+            theta, bias = theta.T if by_class else theta, bias.reshape(self.bias_shape)
+        return (bias, theta) if self.bias == 0 else (theta, bias)
+
     def layout(self, d: int) -> ParameterLayout:
         """Return the layout of the parameters, for d features."""
-        if "bias" not in self.roles:
-            return ParameterLayout(np.zeros(d + (self.bias is not None)))
-        parts = (0.0, np.zeros(d)) if self.bias == 0 else (np.zeros(d), 0.0)
-        return ParameterLayout(parts, [self.names[i] for i in self.argnums])
+        names = [self.names[i] for i in self.argnums] if "bias" in self.roles else []
+        return ParameterLayout(self.parameters(np.zeros(self.coef_shape(d))), names)
+
+    def flat(self, coef: np.ndarray) -> np.ndarray:
+        """Return a probe's coefficients in the order of the layout."""
+        return np.concatenate([np.ravel(part) for part in jax.tree.leaves(self.parameters(coef))])
 
     def arguments(self, parameters: Any, X: Array, y: Array) -> tuple[Any, ...]:
         """Return the loss's arguments for a probe."""
@@ -69,32 +95,37 @@ class Form(NamedTuple):
             theta, bias = parameters[::-1] if self.bias == 0 else parameters
         if self.bias is not None:
             X = X[:, 1:] if self.bias == 0 else X[:, :-1]
-        y = 2 * y - 1 if self.signed else y
-        y = y.astype(int) if self.container == "integers" else y
+        is_binary = self.classes == 1
         arguments: list[Any] = []
         for place, role in enumerate(self.roles):
             if role in ("theta", "logits"):
-                arguments.append(self._contained(theta, self.theta_shape))
+                arguments.append(self._contained(theta, self.theta_shape) if is_binary else theta)
             elif role == "X":
                 arguments.append(self._contained(X.T if self.transposed else X))
             elif role == "y":
-                arguments.append(self._contained(y, self.y_shape))
+                arguments.append(self._labels(y))
             elif role == "weights":
-                arguments.append(self._contained(row_weights(len(y)), self.y_shape))
+                shape = self.y_shape if is_binary else VECTOR
+                arguments.append(self._contained(row_weights(len(y)), shape))
             elif role == "dataset":
-                arguments.append(Dataset(y))
+                arguments.append(Dataset(self._coded(y)))
             else:
                 earlier = sum(r in ("penalty", "number") for r in self.roles[:place])
                 numbers = {"bias": bias, "rows": len(y), "columns": X.shape[1]}
+                numbers["classes"] = max(self.classes, 2)
                 arguments.append(numbers.get(role, NUMBERS[earlier % len(NUMBERS)]))
         return tuple(arguments)
 
     def describe(self) -> str:
         def shape(pattern: tuple[int, ...], length: str) -> str:
-            return str(pattern).replace("-1", length)
+            other = "1" if self.classes == 1 else "K"
+            axes = [length if axis == -1 else other for axis in pattern]
+            return f"({length},)" if pattern == VECTOR else f"({', '.join(axes)})"
 
         inside = self.bias is not None and "bias" not in self.roles
         labels = "-1 and 1" if self.signed else "0 and 1"
+        if self.classes > 1 and self.y_shape == VECTOR:
+            labels = "0 to K - 1"
         words = {
             "theta": f"coefficients {shape(self.theta_shape, 'd + 1' if inside else 'd')}",
             "logits": f"logits {shape(self.theta_shape, 'n')}",
@@ -102,14 +133,29 @@ class Form(NamedTuple):
             "y": f"labels {shape(self.y_shape, 'n')} of {labels}",
             "dataset": f"a data set with labels of {labels}",
             "weights": "row weights",
-            "bias": "bias",
+            "bias": "bias" if self.classes == 1 else f"bias {self.bias_shape}".replace("-1", "K"),
+            "classes": "K",
             "rows": "n",
             "columns": "d",
         }
         numbers = itertools.cycle(NUMBERS)
         pairs = zip(self.names, self.roles, strict=True)
         text = ", ".join(f"{name}: {words.get(role) or next(numbers)}" for name, role in pairs)
+        if self.classes > 1:
+            return f"loss({text}) with K = {self.classes}"
         return f"loss({text})" + (f" with {self.container}" if self.container != "arrays" else "")
+
+    def _labels(self, y: Array) -> Any:
+        if self.classes == 1:
+            return self._contained(self._coded(y), self.y_shape)
+        if self.y_shape == VECTOR:
+            return y.astype(int)
+        one_hot = (y[:, None] == np.arange(self.classes)[None]).astype(float)
+        return one_hot.T if self.y_shape == ROW else one_hot
+
+    def _coded(self, y: Array) -> Array:
+        y = 2 * y - 1 if self.signed else y
+        return y.astype(int) if self.container == "integers" else y
 
     def _contained(self, array: Array, shape: tuple[int, ...] = VECTOR) -> Any:
         array = array if shape == VECTOR else array.reshape(shape)
@@ -127,15 +173,22 @@ def candidates(names: tuple[str, ...], roles: tuple[str, ...]) -> Iterator[Form]
     biases: list[int | None] = [None, 0] if "X" in roles else [None]
     if "bias" in roles:
         biases = [0 if roles.index("bias") < roles.index("theta") else -1]
-    shapes = list(itertools.product((VECTOR, COLUMN, ROW), repeat=2))
-    shapes.sort(key=lambda pair: pair[0] != pair[1])
-    by_container = {
-        "arrays": shapes,
-        "matrices": [pair for pair in shapes if VECTOR not in pair],
-        "integers": shapes[:1],
-        "lists": shapes[:1],
-    }
-    for container, pairs in by_container.items():
-        for bias, (theta, y), transposed in itertools.product(biases, pairs, (False, True)):
-            if "X" in roles or not transposed:
-                yield Form(names, roles, theta, y, transposed, bias, container)
+    plain = Form(names, roles)
+    models = [plain._replace(container=c) for c in ("arrays", "matrices", "integers", "lists")]
+    models += [plain._replace(classes=CLASSES, y_shape=shape) for shape in (VECTOR, COLUMN)]
+    for model, bias in itertools.product(models, biases):
+        yield from layouts(model._replace(bias=bias))
+
+
+def layouts(form: Form) -> Iterator[Form]:
+    """Yield the forms with the same model and the same coding of labels, the plainest first."""
+    flat, two_axes = [VECTOR], [COLUMN, ROW]
+    thetas = ys = {"arrays": flat + two_axes, "matrices": two_axes}.get(form.container, flat)
+    biases = flat
+    if form.classes > 1:
+        thetas, ys = two_axes, flat if form.y_shape == VECTOR else two_axes
+        biases = [VECTOR, COLUMN] if "bias" in form.roles else flat
+    pairs = sorted(itertools.product(thetas, ys), key=lambda pair: pair[0] != pair[1])
+    turns = (False, True) if "X" in form.roles else (False,)
+    for (theta, y), transposed, bias in itertools.product(pairs, turns, biases):
+        yield form._replace(theta_shape=theta, y_shape=y, bias_shape=bias, transposed=transposed)

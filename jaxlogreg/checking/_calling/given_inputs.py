@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxlogreg.checking._calling import roles
 from jaxlogreg.checking._calling.binding import Binding, GivenFunctions, bind
+from jaxlogreg.checking._calling.shares import Shares
 from jaxlogreg.checking._calling.torch_code import has_tensor
 from jaxlogreg.checking._evidence import probes
-from jaxlogreg.checking._evidence.check import NAMES, Case, Check, DoubtError
+from jaxlogreg.checking._evidence.check import NAMES, Case, Check, Code, DoubtError
 from jaxlogreg.checking._evidence.layout import ParameterLayout
 
 MOST_PARAMETERS = {1: 100_000, 2: 500}  # By order. The estimates' arrays then stay under 1 GB.
@@ -61,6 +62,8 @@ def understand(
 ) -> Check:
     """Return the check, with the parameters that `argnums`, the names or the shapes point to."""
     values, names = probes.in_float64(at), names_of(given.loss, len(at))
+    shares = _shares(values, names)
+    values = tuple(shares[i].given if i in shares else value for i, value in enumerate(values))
     if argnums is not None and max(argnums) >= len(at):
         raise ValueError(f"argnums has {max(argnums)}, but at= has only {len(at)} arguments.")
 
@@ -89,8 +92,44 @@ def understand(
     _check_size(split, len(binding.codes) - 1)
     varied = " and ".join(names[i] for i in split.argnums)
     reading = f"loss({', '.join(names)}){binding.note}; derivative in {varied}"
-    cases = _cases(split, binding)
-    return Check(cases, names, split.argnums, split.arguments, reading, binding.may_hide_slopes)
+    codes, arguments = binding.codes, split.arguments
+    moved = {i: shares[i] for i in split.argnums if i in shares}
+    # Shares that stand alone may be any vector that happens to add up to 1.
+    if moved and len(moved) < len(split.argnums) and len(codes) == 2:
+        split, codes, arguments = _keeping_shares(split, codes, moved)
+        targets = " and ".join(names[i] for i in moved)
+        reading += f", with {targets} kept as shares that add up to 1, and checked along such moves"
+    cases = _cases(split, codes)
+    return Check(cases, names, split.argnums, arguments, reading, binding.may_hide_slopes)
+
+
+def _shares(values: tuple[Any, ...], names: tuple[str, ...]) -> dict[int, Shares]:
+    """Return the arguments that hold shares, by position, unless named like parameters."""
+    found = {i: Shares.of(value) for i, value in enumerate(values)}
+    others = "theta", "bias", "logits", "X"
+    return {i: s for i, s in found.items() if s and not roles.is_called(names[i], *others)}
+
+
+def _keeping_shares(
+    split: Split, codes: list[Code], moved: dict[int, Shares]
+) -> tuple[Split, list[Code], Code]:
+    """Return the point, the functions and the loss's arguments in terms of what moves freely."""
+    (loss, gradient), layout = codes, split.layout()
+
+    def kept(free: tuple[Any, ...]) -> tuple[Any, ...]:
+        pairs = zip(split.argnums, free, strict=True)
+        return tuple(moved[i].at(part) if i in moved else part for i, part in pairs)
+
+    def free_gradient(free: tuple[Any, ...], *rest: Any) -> Any:
+        slopes = layout.unflatten(layout.flatten(gradient(kept(free), *rest), 1))
+        return jax.vjp(kept, free)[1](slopes)[0]
+
+    start = tuple(moved[i].start if i in moved else v for i, v in enumerate(split.values))
+    return (
+        split._replace(values=start),
+        [lambda free, *rest: loss(kept(free), *rest), free_gradient],
+        lambda free, *rest: split.arguments(kept(free), *rest),
+    )
 
 
 def _choices(names: tuple[str, ...]) -> list[list[tuple[int, ...]]]:
@@ -111,7 +150,7 @@ def _choices(names: tuple[str, ...]) -> list[list[tuple[int, ...]]]:
     return groups
 
 
-def _cases(split: Split, binding: Binding) -> list[Case]:
+def _cases(split: Split, codes: list[Code]) -> list[Case]:
     layout, theta, rest = split.layout(), _flat(split), split.rest
     leaf = int(np.argmax(np.diff(layout.ends)))
     start, end = layout.ends[leaf : leaf + 2]
@@ -127,12 +166,12 @@ def _cases(split: Split, binding: Binding) -> list[Case]:
         return float(np.abs(logits + bias).max())
 
     family = probes.around(theta, rest, logit)
-    cases = [Case.of(binding.codes, layout, rest, [family])]
+    cases = [Case.of(codes, layout, rest, [family])]
     if place is not None:  # The same logits from tiny data, whose gradient is tiny.
         tiny = (*rest[:place], rest[place] * probes.TINY, *rest[place + 1 :])
         scale = np.where(is_weight, 1 / probes.TINY, 1)
         shrunk = [p._replace(theta=p.theta * scale, rest=tiny, unit=p.unit * scale) for p in family]
-        cases.append(Case.of(binding.codes, layout, tiny, [shrunk[3:6]]))
+        cases.append(Case.of(codes, layout, tiny, [shrunk[3:6]]))
     return cases
 
 

@@ -24,12 +24,13 @@ NAMES = {
     "regcoef reglambda lambdareg l2reg l2penalty penalty regularization alpha c weightdecay wd",
     "rows": "m n nsamples numsamples numtrain numexamples",
     "columns": "d nfeatures numfeatures dim",
+    "classes": "k classes nclasses numclasses nclass numclass nlabels numlabels",
 }
 # What a name means less often: least squares has A x = b, and a constant may be called anything.
-RARER = {"b": ["y"], "a": ["theta", "logits"], "c": ["bias", "X", "y"], "data": ["y"]}
+RARER = {"b": ["y"], "a": ["theta", "logits"], "c": ["bias", "X", "y", "classes"], "data": ["y"]}
 PREDICTIONS = "a", "h", "p", "z", "yhat", "ypred", "pred", "preds", "predictions", "probs", "cache"
 ANY = "theta", "X", "y", "bias", "logits"
-NUMBERS = "penalty", "number", "rows", "columns"
+NUMBERS = "penalty", "number", "rows", "columns", "classes"
 
 
 class Argument(NamedTuple):

@@ -1,103 +1,158 @@
 """Work out how to call the caller's functions on made-up inputs."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from jaxlogreg.checking._calling import forms, roles
-from jaxlogreg.checking._calling.binding import Binding, GivenFunctions, bind
+from jaxlogreg.checking._calling import forms, roles, softmax_mistakes
+from jaxlogreg.checking._calling.attempts import Attempt, Soundness
+from jaxlogreg.checking._calling.binding import GivenFunctions
 from jaxlogreg.checking._calling.forms import Form
 from jaxlogreg.checking._evidence import probes
 from jaxlogreg.checking._evidence.check import Case, Check, DoubtError
-from jaxlogreg.checking._evidence.function import call_on_copies
-
-N, D = 5, 8  # One of the probes' shapes, in which n, d and d + 1 all differ.
-FULL_MERIT = 4
-LABELS = np.array([1.0, 0, 0, 1, 0])
+from jaxlogreg.checking._evidence.layout import ShapeError
 
 
-class Attempt(NamedTuple):
-    """A form, tried at one point.
-
-    Attributes:
-        merit: 0 if the loss fails, 1 if it runs but broadcasts the labels against the rows, 2 if
-            it is sound, 3 if the gradient also has a part of the right shape, and 4 if that
-            leaves nothing unexplained.
-    """
-
-    form: Form
-    binding: Binding
-    merit: int
+def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Check]:
+    """Return the check under the likeliest reading, then those of layouts that behave unlike it."""
+    attempts = _attempts(given, argnums)
+    best = max(attempts, key=_merit)
+    _require_one_choice(best, attempts)
+    _require_a_reading(given, best, attempts)
+    layouts = [Attempt(given, form) for form in forms.layouts(best.refined())]
+    return [_check(attempt) for attempt in _likely(layouts)]
 
 
-def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> Check:
-    """Return the check, under the likeliest reading that the functions accept."""
-    form, binding, merit = _best(given, argnums)
-    if "X" not in form.roles and _takes_probabilities(binding):
-        raise DoubtError(
-            "the loss seems to take probabilities, and only logits are made up. Pass your own: "
-            f"check_gradient(loss, gradient, at=({', '.join(form.names)}))."
-        )
-    if not binding.fits and (name := _predictions_taken(given, form)):
-        raise DoubtError(
-            f"the gradient seems to take predictions, {name}, in place of the parameters. Pass a "
-            f"function of ({', '.join(form.names)}) that computes {name} and then calls it."
-        )
-    if merit:
-        form = _refined(form, binding)
-        binding = _attempt(given, form).binding
-    if "X" in form.roles:
-        shapes = [(d, probes.synthetic(n, d, form.bias)) for n, d in probes.SHAPES]
-    else:
-        shapes = [(n, probes.synthetic_logits(n)) for n in probes.ROWS]
-    cases = [Case.of(binding.codes, form.layout(d), None, families) for d, families in shapes]
-    varied = " and ".join(form.names[i] for i in form.argnums)
-    reading = f"{form.describe()}{binding.note}; derivative in {varied}"
-    return Check(cases, form.names, form.argnums, form.arguments, reading, binding.may_hide_slopes)
-
-
-def _best(given: GivenFunctions, argnums: tuple[int, ...] | None) -> Attempt:
+def _attempts(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Attempt]:
+    """Return the attempts under the likeliest roles that work, or else under all."""
     names, extras = _arguments(given)
-    attempts = []
-    for rivals in _readings(names, extras, argnums):
-        tried = [_attempt(given, f) for f in rivals if set(argnums or f.argnums) == set(f.argnums)]
-        attempts += tried
-        sound = [attempt for attempt in tried if attempt.merit == FULL_MERIT]
-        choices = sorted({attempt.form.argnums for attempt in sound})
-        if len(choices) > 1:
-            calls = [f"argnums={c[0] if len(c) == 1 else c}" for c in choices]
-            raise DoubtError(
-                f"the names and shapes do not tell which of ({', '.join(names)}) the derivative is "
-                f"in. Call check_gradient(loss, gradient, {calls[0]}), or the same with "
-                f"{' or '.join(calls[1:])}."
-            )
-        if sound:
-            return sound[0]
-    if not attempts:
+    failed = []
+    for group in _readings(names, extras, argnums):
+        attempts = []
+        for rivals in group:
+            chosen = [f for f in rivals if f and set(argnums or f.argnums) == set(f.argnums)]
+            tried = [Attempt(given, form) for form in chosen]
+            attempts += tried
+            if any(a.works and a.soundness == Soundness.SOUND for a in tried):
+                break
+        if any(attempt.works for attempt in attempts):
+            return attempts
+        failed += attempts
+    if not failed:
         raise DoubtError(
             f"inputs cannot be made up for a loss of ({', '.join(names)}). Pass your own: "
             f"check_gradient(loss, gradient, at=({', '.join(names)},), argnums=0)."
         )
-    return max(attempts, key=lambda attempt: attempt.merit)
+    return failed
+
+
+def _require_one_choice(best: Attempt, attempts: list[Attempt]) -> None:
+    form = best.form
+    rivals = [a.form for a in attempts if a.works and a.form._replace(roles=form.roles) == form]
+    choices = sorted({rival.argnums for rival in rivals})
+    if len(choices) > 1:
+        calls = [f"argnums={c[0] if len(c) == 1 else c}" for c in choices]
+        raise DoubtError(
+            f"the names and shapes do not tell which of ({', '.join(form.names)}) the derivative "
+            f"is in. Call check_gradient(loss, gradient, {calls[0]}), or the same with "
+            f"{' or '.join(calls[1:])}."
+        )
+
+
+def _merit(attempt: Attempt) -> tuple[int, ...]:
+    """Return a rank in which the loss settles the model, and the gradient only breaks ties."""
+    soundness, binding = attempt.soundness, attempt.binding
+    of_loss = Soundness.RUNS if soundness == Soundness.PARTLY else soundness
+    return of_loss, binding.fits + binding.is_complete, soundness
+
+
+def _require_a_reading(given: GivenFunctions, best: Attempt, attempts: list[Attempt]) -> None:
+    form, error = best.form, best.binding.error
+    names = ", ".join(form.names)
+    advice = f"Pass your own: check_gradient(loss, gradient, at=({names}))."
+    if not best.has_data and best.takes_probabilities():
+        raise DoubtError(
+            f"the loss seems to take probabilities, and only logits are made up. {advice}"
+        )
+    is_sound = best.soundness == Soundness.SOUND
+    if not (best.has_data or is_sound) and any(a.takes_one_example() for a in attempts):
+        raise DoubtError(
+            f"the loss seems to take the logits of one example, and rows are made up. {advice}"
+        )
+    if not best.binding.fits and (name := _predictions_taken(given, form)):
+        raise DoubtError(
+            f"the gradient seems to take predictions, {name}, in place of the parameters. Pass a "
+            f"function of ({names}) that computes {name} and then calls it."
+        )
+    # Code for a softmax often has its own number of classes written in.
+    may_be_our_guess = form.classes > 1 and not isinstance(error, ShapeError | None)
+    if best.soundness == Soundness.FAILS or may_be_our_guess:
+        what = "the loss was not finite, or ignored its parameters"
+        if error is not None:
+            what = f"the code raised {type(error).__name__}: {error}"
+        raise DoubtError(
+            f"no made-up inputs suit these functions. {advice}\n\n"
+            f"Read as {form.describe()}, {what}."
+        )
+
+
+def _likely(layouts: list[Attempt]) -> list[Attempt]:
+    """Return the layouts that the code may be meant for, the likeliest first and no two alike."""
+    first = max(layouts, key=lambda attempt: (_merit(attempt), attempt.closeness))
+    likely = [first]
+    for attempt in layouts:
+        shape = attempt.form.theta_shape
+        best = max(other.soundness for other in layouts if other.form.theta_shape == shape)
+        # A loss that broadcasts any labels against such parameters may be at fault itself.
+        is_at_fault = best == Soundness.BROADCASTS and "y" in attempt.form.roles
+        is_meant = attempt.soundness == best and (best == first.soundness or is_at_fault)
+        is_close = attempt.closeness >= first.closeness > 0
+        if is_meant and is_close and attempt is not first and not any(map(attempt.is_like, likely)):
+            likely.append(attempt)
+    return likely
+
+
+def _check(attempt: Attempt) -> Check:
+    form, binding = attempt.form, attempt.binding
+    if attempt.has_data:
+        shapes = [(d, probes.synthetic(n, d, form.bias, form.classes)) for n, d in probes.SHAPES]
+    else:
+        shapes = [(n, probes.synthetic_logits(n, form.classes)) for n in probes.ROWS]
+    cases = []
+    for d, families in shapes:
+        laid_out = [
+            [p._replace(theta=form.flat(p.theta), unit=form.flat(p.unit)) for p in family]
+            for family in families
+        ]
+        cases.append(Case.of(binding.codes, form.layout(d), None, laid_out))
+    varied = " and ".join(form.names[i] for i in form.argnums)
+    return Check(
+        cases,
+        form.names,
+        form.argnums,
+        form.arguments,
+        reading=f"{form.describe()}{binding.note}; derivative in {varied}",
+        may_hide_slopes=binding.may_hide_slopes,
+        classes=form.classes,
+        mistakes=list(softmax_mistakes.usual(form)) if form.classes > 1 else (),
+    )
 
 
 def _readings(
     names: list[str], extras: dict[str, str], argnums: tuple[int, ...] | None
-) -> Iterator[list[Form]]:
-    """Yield forms in groups that are equally likely, by their names and then their plainness."""
+) -> Iterator[Iterable[Sequence[Form | None]]]:
+    """Yield groups of forms, by how well their roles suit the names.
+
+    A group comes in batches of equally plain forms, the plainest first.
+    """
     every_name, extra_roles = (*names, *extras), tuple(extras.values())
     groups = roles.assignments(names)
     if argnums is not None:  # It overrules the names of the parameters.
         groups += roles.assignments(["?" if i in argnums else n for i, n in enumerate(names)])
     if len(names) == len(roles.USUAL) and not any(map(roles.meanings, names)):
-        yield [Form(every_name, roles.USUAL + extra_roles)]
+        groups = [[roles.USUAL], *groups]
     for group in groups:
         ranked = [forms.candidates(every_name, assignment + extra_roles) for assignment in group]
-        for rivals in itertools.zip_longest(*ranked):
-            yield [form for form in rivals if form is not None]
+        yield itertools.zip_longest(*ranked)
 
 
 def _arguments(given: GivenFunctions) -> tuple[list[str], dict[str, str]]:
@@ -117,45 +172,9 @@ def _arguments(given: GivenFunctions) -> tuple[list[str], dict[str, str]]:
             extras[name] = "penalty"
         elif name in shared and default is None and roles.is_called(name, "weights"):
             extras[name] = "weights"
+        elif name in shared and is_number and roles.is_called(name, "classes"):
+            extras[name] = "classes"
     return names or list(roles.USUAL), extras
-
-
-def _point(form: Form) -> tuple[Any, np.ndarray]:
-    if "X" not in form.roles:
-        return np.array([0.3, -1.2, 0.8, 1.5, -0.4]), np.eye(N)
-    probe = probes.synthetic(N, D, form.bias)[0][0]
-    return form.layout(D).unflatten(probe.theta), probe.rest[0]
-
-
-def _attempt(given: GivenFunctions, form: Form) -> Attempt:
-    parameters, X = _point(form)
-    layout = form.layout(D if "X" in form.roles else N)
-    binding = bind(given, form.names, form.arguments, layout, (parameters, X, LABELS))
-    if binding.loss_size not in (1, N):
-        return Attempt(form, binding, 0)
-    labels = LABELS, np.roll(LABELS, 1), np.ones(N)
-    here, moved, changed = (_loss(binding, parameters, X, y) for y in labels)
-    if not np.isfinite(here):
-        return Attempt(form, binding, 0)
-    is_broadcast = abs(moved - here) < 1e-9 * abs(changed - here)
-    return Attempt(form, binding, 1 if is_broadcast else 2 + binding.fits + binding.is_complete)
-
-
-def _refined(form: Form, binding: Binding) -> Form:
-    """Return the form with what only the loss's values show: the labels, and the bias's place."""
-    parameters, X = _point(form)
-
-    def moves(y: np.ndarray) -> bool:
-        # Changing X, and not the parameters, leaves a penalty as it is.
-        other = (parameters, 2 * X) if "X" in form.roles else (-2 * parameters, X)
-        return _loss(binding, parameters, X, y) != _loss(binding, *other, y)
-
-    if form.bias is not None and "bias" not in form.roles:
-        first = np.eye(D + 1)[0]
-        if _loss(binding, first, 0 * X, np.ones(N)) == _loss(binding, -first, 0 * X, np.ones(N)):
-            form = form._replace(bias=-1)
-    # Some losses of labels -1 and 1 skip the rows of any other label.
-    return form._replace(signed=moves(np.ones(N)) and not moves(np.zeros(N)))
 
 
 def _predictions_taken(given: GivenFunctions, form: Form) -> str | None:
@@ -165,15 +184,3 @@ def _predictions_taken(given: GivenFunctions, form: Form) -> str | None:
         return None
     own = (name for name in names if name not in form.names)
     return next((name for name in own if name.lower().replace("_", "") in roles.PREDICTIONS), None)
-
-
-def _takes_probabilities(binding: Binding) -> bool:
-    """Return whether a loss of predictions is defined at 0.5, and undefined or flat far from it."""
-    inside, *outside = (_loss(binding, np.full(N, z), np.eye(N), LABELS) for z in (0.5, 2, 3))
-    return bool(np.isfinite(inside) and (outside[0] == outside[1] or np.isnan(outside).all()))
-
-
-def _loss(binding: Binding, *point: Any) -> float:
-    with contextlib.suppress(Exception):
-        return float(call_on_copies(binding.codes[0], *point))
-    return np.nan

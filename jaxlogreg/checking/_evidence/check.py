@@ -1,11 +1,13 @@
 """A check once it is understood: the caller's code in one standard form, and where to try it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxlogreg.checking._evidence.function import Function
 from jaxlogreg.checking._evidence.layout import ParameterLayout
-from jaxlogreg.checking._evidence.probes import Family
+from jaxlogreg.checking._evidence.probes import Family, Probe
 
 NAMES = "loss", "gradient", "Hessian"
 Code = Callable[..., Any]
@@ -28,6 +30,13 @@ class Case(NamedTuple):
         return cls([Function(c, order, layout, fixed) for order, c in enumerate(codes)], families)
 
 
+class Mistake(NamedTuple):
+    """A usual mistake in words, and the gap that it would leave in the gradient at a probe."""
+
+    text: str
+    gap: Callable[[Probe], np.ndarray]
+
+
 class Check(NamedTuple):
     """What is to be checked.
 
@@ -37,6 +46,8 @@ class Check(NamedTuple):
         arguments: From a probe's parameters and other arguments, to the loss's own.
         reading: One line on how the call was understood.
         may_hide_slopes: Whether a result that goes unchecked could be part of the gradient.
+        classes: How many logits a row is known to have.
+        mistakes: Those that are particular to the model.
     """
 
     cases: list[Case]
@@ -45,6 +56,8 @@ class Check(NamedTuple):
     arguments: Callable[..., tuple[Any, ...]]
     reading: str
     may_hide_slopes: bool
+    classes: int = 1
+    mistakes: Sequence[Mistake] = ()
 
     @property
     def is_synthetic(self) -> bool:

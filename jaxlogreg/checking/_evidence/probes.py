@@ -29,7 +29,8 @@ class Probe(NamedTuple):
         rest: The function's other arguments.
         unit: For each parameter, a change that should alter the loss noticeably.
         ordinary: Whether the point is typical, so that the slopes there show the terms' sizes.
-        logit: The size of the largest logit, or, if there is no X, of the largest parameter.
+        logit: The size of the largest logit, or, if there is no X, of the largest parameter. With K
+            classes it is the largest difference between two logits of a row.
         allowance: A relative gap to overlook, as the trace of an epsilon.
     """
 
@@ -49,11 +50,12 @@ Family = list[Probe]
 """Probes that share X, so that their slopes have terms of the same sizes."""
 
 
-def synthetic(n: int, d: int, bias: int | None = None) -> list[Family]:
+def synthetic(n: int, d: int, bias: int | None, classes: int) -> list[Family]:
     """Return probes for functions of (theta, X, y), the simplest first.
 
     Args:
         bias: Where X has one more column, of ones: 0, -1 or nowhere.
+        classes: If more than 1, `theta` and `unit` have a column for each, and are not yet flat.
     """
     rng = np.random.default_rng([n, d])
     plain = np.round(rng.uniform(0.2, 2, (n, d)) * rng.choice([-1, 1], (n, d)), 2)
@@ -65,7 +67,7 @@ def synthetic(n: int, d: int, bias: int | None = None) -> list[Family]:
         if bias is not None:
             place = 0 if bias == 0 else d
             X, units = np.insert(X, place, 1, axis=1), np.insert(units, place, 1)
-        return list(_family(rng, X, units, tails))
+        return list(_family(rng, X, units, tails, classes))
 
     families = [
         family(plain, np.ones(d), LOGITS if n == 1 else (8, 25, 100, 800)),
@@ -75,40 +77,54 @@ def synthetic(n: int, d: int, bias: int | None = None) -> list[Family]:
     return [*families, family(plain, np.full(d, TINY), ())] if n == d else families
 
 
-def synthetic_logits(n: int) -> list[Family]:
+def synthetic_logits(n: int, classes: int) -> list[Family]:
     """Return probes for functions of (logits, y), for which X is the identity."""
     tails = LOGITS if n == 1 else (8, 25, 100, 800)
-    return [list(_family(np.random.default_rng(n), np.eye(n), np.ones(n), tails))]
+    return [list(_family(np.random.default_rng(n), np.eye(n), np.ones(n), tails, classes))]
 
 
 def _family(
-    rng: np.random.Generator, X: np.ndarray, units: np.ndarray, tails: tuple[float, ...]
+    rng: np.random.Generator,
+    X: np.ndarray,
+    units: np.ndarray,
+    tails: tuple[float, ...],
+    classes: int,
 ) -> Iterator[Probe]:
     n, d = X.shape
+    shape = (d,) if classes == 1 else (d, classes)
     scaled, unit = X * units, 1 / (units * np.maximum(np.abs(X).max(axis=0), 1))
-    mixed = rng.permutation(np.arange(n) % 3 == 0).astype(float)
+    unit = (np.ones(shape).T * unit).T
+    mixed = rng.permutation(np.arange(n) % 3 == 0 if classes == 1 else np.arange(n) % classes) * 1.0
+    other = (mixed + 1) % max(classes, 2)
+
+    def log_odds(theta: np.ndarray) -> np.ndarray:
+        return X @ theta if classes == 1 else np.ptp(X @ theta, axis=1)
 
     def probe(theta: np.ndarray, y: np.ndarray, ordinary: bool = True) -> Probe:
-        return Probe(theta / units, (scaled, y), unit, ordinary, float(np.abs(X @ theta).max()))
+        size = float(np.abs(log_odds(theta)).max())
+        return Probe((theta.T / units).T, (scaled, y), unit, ordinary, size)
 
     def reaching(logit: float) -> np.ndarray:
-        theta = rng.uniform(0.3, 1, d) * rng.choice([-1, 1], d)
-        theta = np.abs(theta) * np.sign(X[0] + 0.1) if n == 1 else theta  # No cancelling to 0.
-        logits = X @ theta
-        return theta * logit / logits[np.argmax(np.abs(logits))]
+        theta = rng.uniform(0.3, 1, shape) * rng.choice([-1, 1], shape)
+        if n == 1:  # Nothing cancels to 0, and the first class is at one end or the other.
+            lead = 1 if classes == 1 else np.where(np.arange(classes) == 0, 1, -1)
+            theta = (np.abs(theta).T * np.sign(X[0] + 0.1)).T * lead
+        odds = log_odds(theta)
+        return theta * logit / odds[np.argmax(np.abs(odds))]
 
-    for logit, y in ((1.5, mixed), (-2.5, 1 - mixed), (1, np.zeros(n)), (2, np.ones(n))):
+    for logit, y in ((1.5, mixed), (-2.5, other), (1, np.zeros(n)), (2, np.ones(n))):
         yield probe(np.round(reaching(logit), 2), y)
-    yield probe(np.zeros(d), mixed)
+    yield probe(np.zeros(shape), mixed)
     if len(tails) > 1:
-        yield probe(np.zeros(d), 1 - mixed)
-        yield probe(np.round(reaching(1), 2) * (np.arange(d) % 2), mixed)
+        yield probe(np.zeros(shape), other)
+        every_other = np.arange(d * classes).reshape(shape) % 2
+        yield probe(np.round(reaching(1), 2) * every_other, mixed)
         for logit in (3e-2, -1e-4, 1e-9):
             yield probe(reaching(logit), mixed)
     for logit in tails:
         for sign in (1, -1):
             theta = np.trunc(reaching(sign * logit) * 1000) / 1000
-            yield from (probe(theta, y, logit < ORDINARY_LOGIT) for y in (mixed, 1 - mixed))
+            yield from (probe(theta, y, logit < ORDINARY_LOGIT) for y in (mixed, other))
 
 
 def around(

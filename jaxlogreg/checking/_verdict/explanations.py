@@ -1,32 +1,48 @@
-"""The simple mistakes: a factor, and a penalty. One is named only if it fits every point."""
+"""The simple mistakes: a factor, a penalty, or the model's own. One must fit every point."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
+from jaxlogreg.checking._evidence.check import Check
 from jaxlogreg.checking._evidence.slope_estimates import SAFETY, TAIL_TOLERANCE, SlopeEstimates
 from jaxlogreg.checking._evidence.trial import Trial
 
 LEFT_OVER = 1e-3  # The share of a gap that may stay unexplained, as the trace of an epsilon.
 
 
-def explain(trials: list[Trial]) -> str | None:
+def explain(check: Check, trials: list[Trial]) -> str | None:
     """Return the simplest account of the gap that holds at every point examined."""
     if not any(trial.findings for trial in trials):
         return None
     trials = [trial for trial in trials if trial.examined]
-    factors = list(_factors(trials))
+    is_gradient = trials[0].function.order == 0
+    plain, constant = list(_factors(trials)), list(_constant_factor(trials))
+    mistakes = _mistakes(check, trials) if is_gradient else ()
+    for text in itertools.chain(_fitting(trials, plain), mistakes, _fitting(trials, constant)):
+        return text
+    if not is_gradient:
+        return None
+    for by_trial, text in [([1.0] * len(trials), ""), *plain, *constant]:
+        for part in ("all", "first", "last", "all but the first", "all but the last"):
+            if penalty := _penalty(trials, by_trial, part, check.classes):
+                return f"{text} Apart from that: {penalty}" if text else penalty
+    return None
+
+
+def _fitting(trials: list[Trial], factors: list[tuple[list[float], str]]) -> Iterator[str]:
     for by_trial, text in factors:
         pairs = zip(trials, by_trial, strict=True)
         if all(_fits(t, k, 0) for trial, k in pairs for t in trial.examined):
-            return text
-    if trials[0].function.order > 0:
-        return None
-    for by_trial, text in [([1.0] * len(trials), ""), *factors]:
-        for part in ("all", "first", "last", "all but the first", "all but the last"):
-            if penalty := _penalty(trials, by_trial, part):
-                return f"{text} Apart from that: {penalty}" if text else penalty
-    return None
+            yield text
+
+
+def _mistakes(check: Check, trials: list[Trial]) -> Iterator[str]:
+    examined = [t for trial in trials for t in trial.examined]
+    for text, gap in check.mistakes:
+        if all(_fits(t, 1, t.directions @ gap(t.probe)) for t in examined):
+            yield text
 
 
 def _factors(trials: list[Trial]) -> Iterator[tuple[list[float], str]]:
@@ -37,6 +53,9 @@ def _factors(trials: list[Trial]) -> Iterator[tuple[list[float], str]]:
         small = f"A factor of n too small: the loss is a sum, and this is a mean.{also}"
         yield [sign * n for n in rows], large
         yield [sign / n for n in rows], small
+
+
+def _constant_factor(trials: list[Trial]) -> Iterator[tuple[list[float], str]]:
     for finding in [f for trial in trials for f in trial.findings][:1]:
         sharpest = np.argmax(np.where(finding.differs, np.abs(finding.truth) / finding.error, -1))
         ratio = finding.estimates.claimed.flat[sharpest] / finding.truth.flat[sharpest]
@@ -45,11 +64,11 @@ def _factors(trials: list[Trial]) -> Iterator[tuple[list[float], str]]:
             yield [ratio] * len(trials), text
 
 
-def _penalty(trials: list[Trial], factors: list[float], part: str) -> str | None:
+def _penalty(trials: list[Trial], factors: list[float], part: str, classes: int) -> str | None:
     """Return words for a gap in proportion to a part of theta, if that is what the gap is."""
     strengths = {}
     for trial, factor in zip(trials, factors, strict=True):
-        terms = [t.directions @ (t.probe.theta * _mask(part, t)) for t in trial.examined]
+        terms = [t.directions @ (t.probe.theta * _mask(part, t, classes)) for t in trial.examined]
         known = [(t, u) for t, u in zip(trial.examined, terms, strict=True) if u.any()]
         strength = 0.0
         if known:
@@ -72,19 +91,20 @@ def _penalty(trials: list[Trial], factors: list[float], part: str) -> str | None
         layout = max((trial.function.layout for trial in trials), key=lambda each: each.size)
         name = layout.name(0 if part == "first" else layout.size - 1)
         name = "theta[-1]" if part == "last" and layout.is_vector else name
+        name = name if classes == 1 else "the bias"
         return (
             f"A penalised bias: it is off by {size} {name}, there alone. Only one of the two has "
             "the intercept in its penalty."
         )
-    where = "" if part == "all" else f", in {part} entry"
-    return f"It is off by {size} theta{where}. Look at the penalty."
+    where = f", in {part} entry" if classes == 1 else ", but for the bias"
+    return f"It is off by {size} theta{'' if part == 'all' else where}. Look at the penalty."
 
 
-def _mask(part: str, estimates: SlopeEstimates) -> np.ndarray:
+def _mask(part: str, estimates: SlopeEstimates, classes: int) -> np.ndarray:
     index = np.arange(len(estimates.probe.theta))
     if part == "all":
         return index >= 0
-    alone = index == (0 if part.endswith("first") else index[-1])
+    alone = (index if part.endswith("first") else index[::-1]) < classes
     return ~alone if part.startswith("all") else alone
 
 

@@ -77,7 +77,8 @@ def _labels(findings: list[Finding], derivative: Function) -> Iterator[str]:
             return unmoved and not np.allclose(before, after, rtol=1e-12, atol=0)
         return False
 
-    if np.ptp(y) == 0 or ignores(1 - y):  # That tells nothing about rows: it may be a clip.
+    changed = (y == 0) * 1.0
+    if np.ptp(y) == 0 or ignores(changed):  # That tells nothing about rows: it may be a clip.
         return
     if ignores(np.roll(y, 1)):
         yield (
@@ -85,7 +86,7 @@ def _labels(findings: list[Finding], derivative: Function) -> Iterator[str]:
             "(n,) makes (n, n)."
         )
     for row, which in ((len(y) - 1, "last"), (0, "first")):
-        if ignores(np.where(np.arange(len(y)) == row, 1 - y, y)):
+        if ignores(np.where(np.arange(len(y)) == row, changed, y)):
             yield f"It ignores the {which} row. Look for a slice or a batch that is left out."
     if all(len(f.estimates.probe.rest[1]) > 60 for f in findings):
         yield "Only with many rows. Look at how they are split into batches."

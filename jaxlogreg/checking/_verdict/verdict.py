@@ -56,7 +56,7 @@ def judge(check: Check, trials: list[Trial]) -> Report:
     lines = [
         f"RIGHT: the {claim} is the derivative of the {name} at all {count} points where that is "
         f"finite. Differences confirm every coordinate to {max(resolution, 1e-10):.0e} or better.",
-        *_overflow_notes(trials, name),
+        *_overflow_notes(check, trials, name),
     ]
     if autodiff_is_wrong:
         lines += [f"Autodiff of the {name} is wrong. Look for a stop_gradient or a custom rule."]
@@ -74,7 +74,7 @@ def _may_be_overflow(failure: Failure, function: Function) -> bool:
 def _wrong(check: Check, trials: list[Trial], found: list[tuple[Trial, Finding]]) -> Report:
     (trial, smallest), findings = found[0], [finding for _, finding in found]
     function, probe = trial.function, smallest.estimates.probe
-    pattern = explain(trials) or patterns.describe(findings, found[-1][0].derivative)
+    pattern = explain(check, trials) or patterns.describe(findings, found[-1][0].derivative)
     if patterns.is_slight(findings) and function.closes_over_float32(probe):
         return Report(
             "inconclusive",
@@ -99,23 +99,24 @@ def _failed(check: Check, verdict: Verdict, function: Function, failure: Failure
     what = "is NaN or infinite" if error is None else f"raised {type(error).__name__}: {error}"
     if isinstance(error, ShapeError):
         what = f"has the wrong shape: {error}"
-    lines = [f"{verdict.upper()}: the {NAMES[function.order]} {what}"]
-    lines += ["", "The input:", "", as_code(check, arguments)]
-    if verdict == "inconclusive" and function.fixed is None:
-        lines += [
-            "",
-            f"If it needs inputs of a certain kind, pass at=({', '.join(check.names)}).",
-        ]
-    return Report(verdict, "\n".join(lines), arguments)
+    opening = f"the {NAMES[function.order]} {what}"
+    if verdict == "inconclusive" and check.is_synthetic:
+        opening = (
+            "some made-up inputs do not suit these functions. Pass your own: "
+            f"check_gradient(loss, gradient, at=({', '.join(check.names)})).\n\nOn one, {opening}"
+        )
+    text = f"{verdict.upper()}: {opening}\n\nThe input:\n\n{as_code(check, arguments)}"
+    return Report(verdict, text, arguments)
 
 
-def _overflow_notes(trials: list[Trial], name: str) -> Iterator[str]:
+def _overflow_notes(check: Check, trials: list[Trial], name: str) -> Iterator[str]:
     failures = [failure for trial in trials for failure in trial.function_failures]
     if not failures:
         return
     note = f"The {name} overflows or is undefined at {len(failures)} other points"
     if trials[0].function.fixed is None and not any(f.probe.ordinary for f in failures):
-        one_row = [float(f.probe.rest[0][0] @ f.probe.theta) for f in trials[0].function_failures]
+        binary = trials[0].function_failures if check.classes == 1 else []
+        one_row = [float(f.probe.rest[0][0] @ f.probe.theta) for f in binary]
         above, below = [z for z in one_row if z > 0], [z for z in one_row if z < 0]
         edges = [f"{min(above):.0f} and above"] if above else []
         edges += [f"{max(below):.0f} and below"] if below else []

@@ -1,0 +1,137 @@
+"""Try one reading of the caller's functions, and see from the loss's values whether it is meant."""
+
+import contextlib
+import enum
+import functools
+
+import numpy as np
+
+from jaxlogreg.checking._calling.binding import GivenFunctions, bind
+from jaxlogreg.checking._calling.forms import Form
+from jaxlogreg.checking._evidence.function import call_on_copies
+
+N, D = 5, 8  # One of the probes' shapes, in which n, d, d + 1 and K all differ.
+# This feature and its neighbours have coefficients of one value, so that a change in it moves all
+# of a row's logits alike, wherever the code puts its bias.
+LEVER, LEVER_COEF = 3, 0.25
+UNSEEN = 1e-4  # A change this much smaller than another is rounding, even in float32.
+
+
+class Soundness(enum.IntEnum):
+    """How much a loss behaves as one of its model should."""
+
+    FAILS = 0  # Or ignores its parameters.
+    BROADCASTS = 1  # It ignores which label belongs to which row.
+    RUNS = 2
+    PARTLY = 3
+    SOUND = 4
+
+
+class Attempt:
+    """A form, tried at one point."""
+
+    def __init__(self, given: GivenFunctions, form: Form) -> None:
+        self.form, self.has_data = form, "X" in form.roles
+        rng, d = np.random.default_rng(0), D if self.has_data else N
+        self.coef = rng.uniform(-1.5, 1.5, form.coef_shape(d))
+        self.X, self.y = np.eye(N), np.array([1.0, 0, 2, 1, 0]) % max(form.classes, 2)
+        if self.has_data:
+            self.X = rng.uniform(-2, 2, (N, len(self.coef)))
+            self.coef /= 4
+            self.coef[LEVER - 1 : LEVER + 2] = LEVER_COEF
+        self.layout, self.point = form.layout(d), (form.parameters(self.coef), self.X, self.y)
+        self.binding = bind(given, form.names, form.arguments, self.layout, self.point)
+
+    @functools.cached_property
+    def value(self) -> float:
+        return self._loss(self.coef, self.X, self.y)
+
+    @functools.cached_property
+    def soundness(self) -> Soundness:
+        if self.binding.loss_size not in (1, N) or not np.isfinite(self.value):
+            return Soundness.FAILS
+        if self._loss(-2 * self.coef, self.X, self.y) == self.value:
+            return Soundness.FAILS
+        rolled, same = (self._loss(self.coef, self.X, y) for y in (np.roll(self.y, 1), np.ones(N)))
+        if abs(rolled - self.value) < 1e-9 * abs(same - self.value):
+            return Soundness.BROADCASTS
+        rounding = UNSEEN * abs(self._change_with_logits(self.y))
+        if not rounding > 0:
+            return Soundness.RUNS
+        if self.form.classes == 1:
+            # A softmax that is given one logit for each row is level or straight along this line.
+            bend = self._shifted(np.ones(N)) + self._shifted(-np.ones(N)) - 2 * self.value
+            return Soundness.RUNS if abs(bend) <= rounding else Soundness.SOUND
+        # A softmax ignores a shift of a row's logits, and how the classes are numbered.
+        shifted = self._shifted(np.linspace(-1, 2, N))
+        labels = (self.y + 1) % self.form.classes
+        renumbered = self._loss(np.roll(self.coef, 1, axis=1), self.X, labels)
+        ignored = sum(abs(other - self.value) <= rounding for other in (shifted, renumbered))
+        return Soundness(Soundness.RUNS + ignored)
+
+    @functools.cached_property
+    def closeness(self) -> int:
+        """2 for a gradient of the parameters' shape, 1 if axes of length 1 differ, or else 0."""
+        if not self.binding.fits:
+            return 0
+        form, slopes = self.form, call_on_copies(self.binding.codes[1], *self.point)
+        place = form.roles.index("theta" if self.has_data else "logits")
+        if "bias" in form.roles:
+            slopes = slopes[form.argnums.index(place)]
+        return 1 + (np.shape(slopes) == np.shape(form.arguments(*self.point)[place]))
+
+    @property
+    def works(self) -> bool:
+        """Whether the loss reads its arguments, and every result is accounted for."""
+        return self.binding.is_complete and self.soundness >= Soundness.RUNS
+
+    def is_like(self, other: "Attempt") -> bool:
+        """Return whether the loss and the gradient come out the same under both readings."""
+        return np.allclose(self._results(), other._results(), rtol=1e-9, atol=0)
+
+    def refined(self) -> Form:
+        """Return the form with what else the loss shows: labels of -1, and the bias's place."""
+        form = self.form
+        if form.bias is not None and "bias" not in form.roles:
+            first = np.zeros_like(self.coef)
+            first.flat[0] = 1
+            if self._loss(first, 0 * self.X, self.y) == self._loss(-first, 0 * self.X, self.y):
+                form = form._replace(bias=-1)
+        # Some losses of labels -1 and 1 skip the rows of any other label.
+        ones, zeros = (self._change_with_logits(np.full(N, label)) for label in (1.0, 0.0))
+        return form._replace(signed=form.classes == 1 and ones != 0 and zeros == 0)
+
+    def takes_probabilities(self) -> bool:
+        """Return whether the loss is defined at 0.5, and undefined or flat far from it."""
+        level = [np.full_like(self.coef, z) for z in (0.3, 0.5, 2, 3)]
+        low, middle, *outside = (self._loss(coef, self.X, self.y) for coef in level)
+        moves = np.isfinite(middle) and not np.isclose(low, middle)
+        return bool(moves and (outside[0] == outside[1] or np.isnan(outside).all()))
+
+    def takes_one_example(self) -> bool:
+        """Return whether the loss takes a vector of logits as the classes of one softmax."""
+        moves = abs(self._change_with_logits(np.ones(N))) > 0  # A loss on pairs of rows would not.
+        return self.form.classes == 1 and self.soundness == Soundness.RUNS and moves
+
+    def _results(self) -> np.ndarray:
+        slopes = self.layout.flatten(call_on_copies(self.binding.codes[1], *self.point), 1)
+        order = self.form.flat(np.arange(self.coef.size).reshape(self.coef.shape))
+        return np.append(self.value, np.asarray(slopes)[np.argsort(order)])
+
+    def _change_with_logits(self, y: np.ndarray) -> float:
+        # Changing X, and not the parameters, leaves a penalty as it is.
+        other = (self.coef, 2 * self.X) if self.has_data else (-2 * self.coef, self.X)
+        return self._loss(*other, y) - self._loss(self.coef, self.X, y)
+
+    def _shifted(self, shift: np.ndarray) -> float:
+        """Return the loss with a number added to each row's logits."""
+        if not self.has_data:
+            return self._loss((self.coef.T + shift).T, self.X, self.y)
+        X = self.X.copy()
+        X[:, LEVER] += shift / LEVER_COEF
+        return self._loss(self.coef, X, self.y)
+
+    def _loss(self, coef: np.ndarray, X: np.ndarray, y: np.ndarray) -> float:
+        with contextlib.suppress(Exception):
+            return float(call_on_copies(self.binding.codes[0], self.form.parameters(coef), X, y))
+        return np.nan

@@ -65,7 +65,8 @@ def nll(
     X, logits, y, w = _rows(coef, X, y, sample_weight, offset)
     if logits.ndim == 1:
         return jnp.sum(w * (y * _softplus(-logits) + (1 - y) * _softplus(logits)))
-    return -jnp.sum(w[:, None] * y * _log_softmax(logits))
+    is_ruled_out = (logits == -jnp.inf) & (y == 0)  # By an offset; 0 log 0 is 0.
+    return -jnp.sum(w[:, None] * y * jnp.where(is_ruled_out, 0, _log_softmax(logits)))
 
 
 @keeps_float64
@@ -182,7 +183,7 @@ def _rows(
     if sample_weight is not None:
         w = _shaped("sample_weight", sample_weight, rows, X)
     if coef.ndim == 1:
-        y = _shaped("y", _between_0_and_1(y), rows, X)
+        y = _outcomes(y, rows, X)
     else:
         y = _shares(y, logits.shape, X)
         total = y.sum(axis=-1)  # The formulas need it to be exactly 1.
@@ -191,13 +192,14 @@ def _rows(
     return (X, logits, y, w) if rows else (X[None], logits[None], y[None], w[None])
 
 
-def _between_0_and_1(y: Array) -> Array:
+def _outcomes(y: Array, shape: tuple[int, ...], X: Array) -> Array:
+    outcomes = _shaped("y", y, shape, X)
     if not has_tracer(y) and np.any((np.asarray(y) < 0) | (np.asarray(y) > 1)):
         raise ValueError(
             "y has values outside [0, 1]. Code two classes as 0 and 1. For K classes, pass coef as "
             "(d, K), and y as labels or shares."
         )
-    return y
+    return outcomes
 
 
 def _shares(y: Array, shape: tuple[int, ...], X: Array) -> Array:
@@ -210,7 +212,7 @@ def _shares(y: Array, shape: tuple[int, ...], X: Array) -> Array:
                 "Number the classes from 0."
             )
         return _one_hot(_shaped("y", y, shape[:-1], X), classes).astype(X.dtype)
-    shares = _shaped("y", _between_0_and_1(y), shape, X)
+    shares = _outcomes(y, shape, X)
     if not has_tracer(y) and np.any(abs(np.asarray(y, float).sum(axis=-1) - 1) > SHARES_TOLERANCE):
         raise ValueError("y has rows that do not add up to 1. Divide each row by its sum.")
     return shares

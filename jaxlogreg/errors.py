@@ -76,7 +76,10 @@ _MESSAGES = {
         "n_classes; or have a column for each class, and rows that add up to 1. Recode it."
     ),
     Status.BAD_WEIGHT: "A weight is negative, or all are 0. Weights must be 0 or more.",
-    Status.BAD_PENALTY: "A penalty is negative. It must be 0 or more.",
+    Status.BAD_PENALTY: (
+        "A penalty is negative, or the bounds leave no room. With more than two classes, a bounded "
+        "column must also have a penalty."
+    ),
     Status.ABSENT_CLASS: (
         "Fewer than two classes have a row of positive weight, so the intercept is infinite, "
         "whatever the penalty. Give two a row, as a stratified resample does, or smooth the labels."

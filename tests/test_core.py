@@ -176,6 +176,12 @@ def test_the_softmax_keeps_its_digits_in_the_tail():
     np.testing.assert_allclose(got, small, rtol=1e-6)
 
 
+def test_an_offset_can_rule_a_class_out():
+    offset = np.tile([0, 0, -np.inf], (8, 1))
+    value, slope = jax.value_and_grad(core.nll)(np.zeros((1, 3)), X8, Y8, offset=offset)
+    np.testing.assert_allclose([value, *slope[0]], [8 * np.log(2), 5, -5, 0])
+
+
 def test_a_traced_label_of_no_class_gives_nan():
     for function in (core.nll, core.gradient):
         assert np.isnan(jax.jit(function)(np.zeros((1, 3)), X8, 3 * Y8)).all()

@@ -1,4 +1,4 @@
-"""The caller's penalty, as one number or one for each coded column."""
+"""The caller's penalties and bounds, as one number or one for each coded column."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from jaxlogreg._engine.penalties.penalty import Penalty
 
 PenaltyLike: TypeAlias = ArrayLike | Mapping[Any, ArrayLike]
 """One number, or one for each column, in order or by name."""
+BoundsLike: TypeAlias = tuple[PenaltyLike | None, PenaltyLike | None]
 
 
 class Penalties(NamedTuple):
@@ -23,16 +24,18 @@ class Penalties(NamedTuple):
 
     l1: PenaltyLike | Penalty = 0.0
     l2: PenaltyLike = 0.0
+    factor: PenaltyLike = 1.0
 
     def shrinks(self, term: str) -> bool:
         """Return whether a term is penalised as a whole, and not column by column."""
-        strengths = [_of_term(strength, term) for strength in self]
-        is_whole = all(map(_is_one_number, strengths))
-        return is_whole and any(map(_is_positive, strengths))
+        strengths = [_of_term(strength, term) for strength in (self.l1, self.l2)]
+        factor = 1.0 if (own := _of_term(self.factor, term)) is None else own
+        is_whole = all(map(_is_one_number, [*strengths, factor]))
+        return is_whole and any(map(_is_positive, strengths)) and _is_positive(factor)
 
     def may_reach(self, variable: str) -> bool:
         """Return whether a variable's columns may have a penalty, in either way."""
-        for strength in self:
+        for strength in (self.l1, self.l2):
             own = _of_term(strength, variable)
             if own is None:
                 own = [value for _, value in _named(strength) or ()]
@@ -67,15 +70,9 @@ def _is_positive(strength: object) -> bool:
         return False
 
 
-def penalty(name: str, given: object, columns: Columns) -> Array:
-    """Return a penalty as a scalar or as one number per column."""
-    names = columns.names
-    strength = inputs.as_numbers(name, inputs.as_array(name, _in_order(name, given, columns)))
-    if strength.shape not in ((), (len(names),)):
-        raise ValueError(
-            f"{name} has shape {strength.shape}, but X has {len(names)} columns. Pass one number, "
-            "or one per column; the intercept is never penalised."
-        )
+def penalty(name: str, given: object, columns: Columns, rest: float | None = None) -> Array:
+    """Return a penalty as a scalar or one number per column. Those not named get `rest`, if any."""
+    names, strength = columns.names, _per_column(name, given, columns, rest)
     if not has_tracer(strength) and not (good := (strength >= 0) & (strength < np.inf)).all():
         where = f" for column {names[int(np.argmin(good))]!r}" if strength.ndim else ""
         bad = strength.ravel()[np.argmin(good)]
@@ -83,7 +80,46 @@ def penalty(name: str, given: object, columns: Columns) -> Array:
     return strength
 
 
-def _in_order(name: str, strength: object, columns: Columns) -> object:
+def bounds(given: object, columns: Columns) -> tuple[Array, Array]:
+    """Return the lower and the upper bounds, each as a scalar or as one number per column."""
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError(
+            "bounds is not a pair. Pass (lower, upper), where each is None, a number, one for each "
+            "column, or a mapping by name."
+        )
+    lower = _side("the lower bound", given[0], columns, -np.inf)
+    upper = _side("the upper bound", given[1], columns, np.inf)
+    if has_tracer(lower, upper):
+        return lower, upper
+    if not (good := (lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all():
+        where = f" for column {columns.names[int(np.argmin(good))]!r}" if good.ndim else ""
+        low, high = (side.flat[np.argmin(good)] for side in np.broadcast_arrays(lower, upper))
+        raise ValueError(
+            f"bounds is ({low}, {high}){where}, and no number lies between. Pass lower <= upper, "
+            "with None for a side that is free."
+        )
+    return lower, upper
+
+
+def _side(name: str, given: object, columns: Columns, free: float) -> Array:
+    if isinstance(given, Mapping):
+        given = {key: free if value is None else value for key, value in given.items()}
+    elif isinstance(given, list | tuple):
+        given = [free if value is None else value for value in given]
+    return _per_column(name, free if given is None else given, columns, free)
+
+
+def _per_column(name: str, given: object, columns: Columns, rest: float | None) -> Array:
+    values = inputs.as_numbers(name, inputs.as_array(name, _in_order(name, given, columns, rest)))
+    if values.shape not in ((), (columns.width,)):
+        raise ValueError(
+            f"{name} has shape {values.shape}, but X has {columns.width} columns. Pass one number, "
+            "or one per column; the intercept is always free."
+        )
+    return values
+
+
+def _in_order(name: str, strength: object, columns: Columns, rest: float | None) -> object:
     """Return a dict or a series in the columns' order. A term's name covers its columns."""
     if (named := _named(strength)) is None:
         return strength
@@ -96,10 +132,16 @@ def _in_order(name: str, strength: object, columns: Columns) -> object:
         return strength  # A series with a plain index is a list.
     values = [(column, value) for key, value in given for column in covers.get(key, ())]
     counts = Counter(column for column, _ in values)
-    if odd := unknown + [column for column in columns.names if counts[column] != 1]:
+    if rest is not None and unknown:
+        raise ValueError(
+            f"{name} names {listed(unknown)}, which X does not have. Its columns are "
+            f"{listed(columns.names)}."
+        )
+    allowed = (1,) if rest is None else (0, 1)
+    if odd := unknown + [column for column in columns.names if counts[column] not in allowed]:
         raise ValueError(
             f"{name} and X differ in {listed(odd)}. Name each column of X once; a categorical "
             "column, or else each of its indicators."
         )
     by_column = dict(values)
-    return [by_column[column] for column in columns.names]
+    return [by_column.get(column, rest) for column in columns.names]

@@ -1,10 +1,12 @@
 """A model's own table, coded again a block at a time with one variable changed."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from scipy import sparse
 
 from jaxlogreg._common.arrays import Array
-from jaxlogreg._common.wording import listed, nearest_or_all
+from jaxlogreg._common.wording import nearest_or_all
 from jaxlogreg._data.columns import Columns
 from jaxlogreg._data.formulas.expressions import Scope
 from jaxlogreg._data.frames.terms import Term
@@ -55,16 +57,21 @@ class Recoder:
         index = _as_slice(rows)
         return _dense(self._table.rows.X[index]), self._table.rows.offset[index]
 
-    def changed(self, rows: np.ndarray, name: str, value: str | float) -> tuple[np.ndarray, Array]:
-        """As `coded`, with a variable set to one value."""
-        term = self.variable(name)
-        if term.levels and value not in term.levels:
-            raise ValueError(f"{name!r} has no level {value!r}. It has {listed(term.levels)}.")
+    def changed(
+        self, rows: np.ndarray, settings: Mapping[str, str | float]
+    ) -> tuple[np.ndarray, Array]:
+        """As `coded`, with some variables each set to one value."""
+        terms = [(self.variable(name), value) for name, value in settings.items()]
         if self._variables is not None:
-            codes = term.levels.index(str(value)) if term.levels else np.asarray(value, float)
-            return self._from(self._variables, rows, name, np.broadcast_to(codes, len(rows)))
+            columns = {}
+            for term, value in terms:
+                code = term.levels.index(str(value)) if term.levels else np.asarray(value, float)
+                columns[term.name] = np.broadcast_to(code, len(rows))
+            return self._from(self._variables, rows, columns)
         X, offset = self.coded(rows)
-        X[:, self._slices[name]] = [v == value for v in term.indicators] if term.levels else value
+        for term, value in terms:
+            coded = [level == value for level in term.indicators] if term.levels else value
+            X[:, self._slices[term.name]] = coded
         return X, offset
 
     def derivative(self, rows: np.ndarray, name: str) -> tuple[np.ndarray, Array]:
@@ -80,7 +87,8 @@ class Recoder:
             return X, np.zeros(len(rows))
 
         def one_sided(step: float) -> tuple[np.ndarray, Array]:
-            X, offset = self._from(variables, rows, name, variables.values[name][rows] + step * 1j)
+            moved = variables.values[name][rows] + step * 1j
+            X, offset = self._from(variables, rows, {name: moved})
             return X.imag / step, offset.imag / step
 
         X, offset = one_sided(COMPLEX_STEP)
@@ -90,10 +98,10 @@ class Recoder:
         return (X + X_below) / 2, (offset + offset_below) / 2
 
     def _from(
-        self, variables: Variables, rows: np.ndarray, name: str, column: np.ndarray
+        self, variables: Variables, rows: np.ndarray, columns: dict[str, np.ndarray]
     ) -> tuple[np.ndarray, Array]:
         index, learned = _as_slice(rows), dict(self._formula.learned)
-        values = {other: own[index] for other, own in variables.values.items()} | {name: column}
+        values = {other: own[index] for other, own in variables.values.items()} | columns
         scope = Scope(self._terms, values, np.ones(len(rows), bool), learned, row_numbers=rows)
         offset = variables.offset(self._formula, scope)
         X = np.asarray(self._formula.matrix(scope))

@@ -114,6 +114,7 @@ def _in_slices(
 def _run(
     plan: Plan, precision: Precision, task: Task, progress: Progress, limit: Scalar | int
 ) -> Progress:
+    progress = progress._replace(point=task.objective.allowed(progress.point))
     given, last, progress = progress, progress.memory, progress._replace(memory=None, offer=None)
     if precision == "exact":
         steps, evaluate = _exact(plan, task)

@@ -19,8 +19,8 @@ class Problem(NamedTuple):
 
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
-        kinks: Any L1 term or other such penalty, whose fields have that shape.
-        unpenalised: The numbers of the columns that have neither; None if a penalty is traced.
+        kinks: Any L1 term, bounds or other such penalty, whose fields have that shape.
+        unpenalised: The numbers of the columns that have neither; None if either is traced.
         rounding: The relative error to expect in each column of X.
         init: The intercept and coefficients to start from, if the caller gave them.
         optimizer: The caller's own `GradientAscent` or `Optax`, if any.
@@ -45,6 +45,11 @@ class Problem(NamedTuple):
     def penalised(self) -> Array:
         return (self.l2 > 0) | (False if self.kinks is None else self.kinks.strength > 0)
 
+    @property
+    def stays_finite(self) -> Array:
+        """Which coefficients a penalty or a pair of bounds keeps from running away."""
+        return (self.l2 > 0) | (False if self.kinks is None else self.kinks.keeps_finite)
+
     def scaled(self, share: float) -> "Problem":
         """Return the problem whose penalties mean the same per row for a share of the rows."""
         return self._replace(l2=share * self.l2, kinks=self.kinks and self.kinks.times(share))
@@ -52,7 +57,7 @@ class Problem(NamedTuple):
     def in_units(self, deviations: Array) -> "Problem":
         """Return the problem that penalises each coefficient times its column's deviation."""
         units = namespace(deviations).append(1, deviations)
-        return self._replace(l2=self.l2 * units**2, kinks=self.kinks and self.kinks.rescaled(units))
+        return self._replace(l2=self.l2 * units**2, kinks=self.kinks and self.kinks.in_units(units))
 
 
 class Task(NamedTuple):
@@ -113,6 +118,7 @@ class Solution(NamedTuple):
 
     Attributes:
         free: False for the aliased columns, and for an intercept that was not asked for.
+        l2: The problem's, once any standardising has changed it.
     """
 
     intercept: Array
@@ -122,4 +128,5 @@ class Solution(NamedTuple):
     nll: Scalar
     n_iter: int | Scalar
     history: Array
+    l2: Array
     monitored: PyTree = None

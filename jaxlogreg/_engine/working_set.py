@@ -26,6 +26,7 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) ->
     chosen, part = np.zeros(d + 1, bool), None
     tol: Scalar = np.float64(np.inf)
 
+    progress = progress._replace(point=objective.allowed(progress.point))
     is_start = plan.precisions == ("search",)
 
     def solved(part: Task, begun: Progress) -> Progress:
@@ -66,7 +67,8 @@ def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Scalar 
     if not isinstance(task.source, Sparse) or task.source.stored_columns is None:
         return descend(plan, task, progress, limit)
     # Another penalty's least value need not be at 0.
-    if (kinks := task.objective.kinks) and kinks.value(0 * kinks.strength).any():
+    kinks, zero = task.objective.kinks, 0 * task.objective.l2
+    if kinks is not None and (kinks.value(zero).any() or kinks.allowed(zero).any()):
         return descend(plan, task, progress, limit)
     index, source = task.source.stored_columns
     objective, K = task.objective, plan.shape.n_logits
@@ -88,5 +90,8 @@ def _pull(task: Task, point: Array) -> np.ndarray:
         kinks.slopes(point),
     )
     pull = np.abs(2 * gradient + (left + right)) / (right - left)
+    if (is_at_bound := np.isinf(right - left)).any():
+        excess = np.abs(kinks.steepest_slope(point, gradient))
+        pull[is_at_bound] = np.where(excess > 0, 1 + excess / kinks.strength, 0)[is_at_bound]
     pull[(point != 0) | (left == right)] = np.inf
     return pull.reshape(len(objective.basis.scale), -1).max(axis=1)

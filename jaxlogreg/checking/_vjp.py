@@ -52,7 +52,8 @@ def check_vjp(
     names = given_inputs.names_of(function, len(at))
     if is_torch_rule:
         function, names = owner.apply, given_inputs.names_of(owner.forward, len(at) + 1)
-        names = names[1:] if names[0] in ("ctx", "self", "context") else names[:-1]
+        takes_context = owner.setup_context is sys.modules["torch"].autograd.Function.setup_context
+        names = names[1:] if takes_context else names[:-1]
     pair = _in_torch if is_torch_rule or torch_code.has_tensor(at) else _in_jax
     with checking(at):
         at = in_float64(at)

@@ -14,13 +14,14 @@ from jaxlogreg._common.wording import listed, require_flag
 from jaxlogreg._data import reading, standardized, tables
 from jaxlogreg._data.inputs import PerRow, VectorLike
 from jaxlogreg._data.labels.target import ClassWeight, Loss
-from jaxlogreg._data.penalties import PenaltyLike
+from jaxlogreg._data.penalties import BoundsLike, PenaltyLike
 from jaxlogreg._data.reading import DataLike
 from jaxlogreg._data.streams import Census, Stream
 from jaxlogreg._data.tables import Table
 from jaxlogreg._engine.coordinates.standardize import deviations
 from jaxlogreg._engine.likelihoods.link import InverseLink
 from jaxlogreg._engine.optimum import absent
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.penalties.penalty import Penalty
 from jaxlogreg._engine.policy import Offer, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
@@ -30,7 +31,7 @@ from jaxlogreg.errors import AliasWarning, ConvergenceWarning
 from jaxlogreg.fitting import _ordinary, _transformed
 from jaxlogreg.fitting._options import Options, SolverLike, StartLike
 from jaxlogreg.model._model import Model
-from jaxlogreg.model._schema import Schema
+from jaxlogreg.model._schema import Restraints, Schema
 
 
 def fit(
@@ -39,6 +40,7 @@ def fit(
     *,
     l2: PenaltyLike = 0.0,
     l1: PenaltyLike | Penalty = 0.0,
+    bounds: BoundsLike | None = None,
     standardize: bool | None = None,
     sample_weight: VectorLike | None = None,
     class_weight: ClassWeight | None = None,
@@ -70,6 +72,8 @@ def fit(
             such as "low ~ race * smoke + ns(age, 3)".
         l2: The ridge penalty, one number or one per column. It is scikit-learn's 1 / C.
         l1: The lasso penalty, likewise. Coefficients that it removes are exactly 0.
+        bounds: (lower, upper) for the coefficients, in your own units. Each is None, a number, one
+            per column, or a mapping by name in which other columns are free.
         standardize: Penalise each coefficient in units of its column's weighted standard
             deviation. Results are still in your own units. It is the default only for a penalty
             that is taken from a standardised path.
@@ -118,6 +122,7 @@ def fit(
         missing=missing,
         standardize=False if standardize is None else standardize,
         class_weight=class_weight,
+        bounds=bounds,
     )
     require_flag("across_hosts", across_hosts)
     given = PerRow(y, sample_weight, offset)
@@ -224,8 +229,24 @@ def _reason(plan: Plan, problem: Problem, offer: Offer | None, passes: int | Non
 
 
 def model_of(solution: Solution, problem: Problem, schema: Schema) -> Model:
-    intercept, coef, free, status, nll, n_iter, history, monitored = solution
-    is_aliased, is_penalised = ~free[1:], problem.penalised.any()
+    coef, kinks = solution.coef, problem.kinks
+    is_bounded: Array = np.zeros(len(coef), bool)
+    is_at_bound = is_bounded
+    if isinstance(kinks, Bounded):
+        is_bounded = kinks.is_bounded[1:]
+        is_at = (kinks.lower[1:] == coef.T) | (kinks.upper[1:] == coef.T)
+        is_at_bound = is_at.any(axis=0) if coef.ndim == 2 else is_at
+    has_l1 = np.False_ if kinks is None else (kinks.strength > 0).any()
     return Model(
-        coef, intercept, status, nll, n_iter, history, is_aliased, is_penalised, schema, monitored
+        coef=coef,
+        intercept=solution.intercept,
+        status=solution.status,
+        nll=solution.nll,
+        n_iter=solution.n_iter,
+        history=solution.history,
+        is_aliased=~solution.free[1:],
+        is_penalised=problem.penalised.any(),
+        schema=schema,
+        restraints=Restraints(solution.l2[1:], has_l1, is_bounded, is_at_bound),
+        monitored=solution.monitored,
     )

@@ -16,7 +16,7 @@ from jaxlogreg._common.wording import require_flag
 from jaxlogreg._data import inputs, labels, penalties
 from jaxlogreg._data.columns import Columns
 from jaxlogreg._data.labels.target import ClassWeight, Loss, Target
-from jaxlogreg._data.penalties import Penalties, PenaltyLike
+from jaxlogreg._data.penalties import BoundsLike, Penalties, PenaltyLike
 from jaxlogreg._data.reading import Data
 from jaxlogreg._data.tables import Reading
 from jaxlogreg._engine.coordinates.conditioning import rounding
@@ -25,6 +25,7 @@ from jaxlogreg._engine.likelihoods.likelihood import Likelihood
 from jaxlogreg._engine.likelihoods.link import InverseLink, Link
 from jaxlogreg._engine.optimizers.choices import GradientAscent, Optax, Optimizer
 from jaxlogreg._engine.optimizers.monitor import Monitor
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.penalties.lasso import Lasso
 from jaxlogreg._engine.penalties.penalty import Penalty
 from jaxlogreg._engine.policy import Plan, Request, choose
@@ -55,6 +56,7 @@ class Options(NamedTuple):
     missing: str = "error"
     standardize: bool = False
     class_weight: ClassWeight | None = None
+    bounds: BoundsLike | None = None
 
     @property
     def target(self) -> Target:
@@ -99,7 +101,10 @@ class Options(NamedTuple):
         solver, shape = _solver(self.solver), (columns.width, *likelihood.shape)
         l2 = _with_intercept(penalties.penalty("l2", self.l2, columns), columns)
         kinks = _kinks(self.l1, columns)
-        strengths = l2[1:] if kinks is None else l2[1:] + kinks.strength[1:]
+        has_l1, kinks = kinks is not None, _within(self.bounds, kinks, columns)
+        strengths = l2[1:] if kinks is None else l2[1:] + kinks.has_kinks[1:]
+        if likelihood.ignores_shift and isinstance(kinks, Bounded) and not has_tracer(l2, kinks):
+            _require_penalised(kinks.is_bounded & (l2 + kinks.strength == 0), columns)
         if math.prod(shape[1:]) > labels.FEW_CLASSES and not (has_tracer(l2) or l2.any()):
             problem = (
                 f"has {shape[1]:,} classes, and without l2 the limit is {labels.FEW_CLASSES:,}"
@@ -107,9 +112,10 @@ class Options(NamedTuple):
             raise DataError(Fault(problem, "Check that it is the outcome, and set l2.", "y"))
         if kinks is not None and not isinstance(solver, str):
             raise ValueError(
-                "Your own optimizer cannot reach the exact zeros of l1. Use solver='auto'."
+                "Your own optimizer cannot reach the exact zeros of l1, or keep to bounds. Use "
+                "solver='auto'."
             )
-        plain = kinks is None and likelihood.has_firth_penalty and isinstance(solver, str)
+        plain = not has_l1 and likelihood.has_firth_penalty and isinstance(solver, str)
         if self.firth and (not plain or l2.any()):
             raise ValueError(
                 "firth=True is for two classes, with no other penalty, loss or optimizer. Leave "
@@ -175,10 +181,30 @@ def _kinks(l1: PenaltyLike | Penalty, columns: Columns) -> Penalty | None:
     return jax.tree.map(lambda values: _with_intercept(values, columns), kinks)
 
 
-def _with_intercept(values: Array, columns: Columns) -> Array:
-    """Return one value for each column, after a 0 for the intercept."""
+def _within(bounds: BoundsLike | None, kinks: Penalty | None, columns: Columns) -> Penalty | None:
+    """Return the penalty with the bounds, unless they are all infinite."""
+    if bounds is None:
+        return kinks
+    lower, upper = penalties.bounds(bounds, columns)
+    inner = kinks or Lasso(np.zeros(columns.width + 1))
+    sides = _with_intercept(lower, columns, -np.inf), _with_intercept(upper, columns, np.inf)
+    bounded = Bounded(inner.strength, inner, *sides)
+    return bounded if has_tracer(sides) or bounded.is_bounded.any() else kinks
+
+
+def _require_penalised(lacks_penalty: Array, columns: Columns) -> None:
+    if lacks_penalty.any():
+        raise ValueError(
+            f"Column {columns.names[int(np.argmax(lacks_penalty)) - 1]!r} has a bound and no "
+            "penalty. With more than two classes, adding a number to all its coefficients changes "
+            "no probability, and would meet the bound. Pass l2 or l1 as well."
+        )
+
+
+def _with_intercept(values: Array, columns: Columns, first: float = 0.0) -> Array:
+    """Return one value for each column, after one for the intercept."""
     xp = namespace(values)
-    return xp.concatenate([xp.zeros(1), values * xp.ones(columns.width)])
+    return xp.concatenate([xp.full(1, first), values * xp.ones(columns.width)])
 
 
 def _solver(choice: SolverLike) -> str | GradientAscent | Optax:

@@ -12,6 +12,7 @@ from jaxlogreg._engine import policy
 from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.optimum.separation import can_separate, infinite_columns
 from jaxlogreg._engine.optimum.ties import Ties
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.policy import LARGE_FACTOR, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
@@ -74,6 +75,11 @@ def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
                 # Outside the rows' span lie directions that change nothing, so all can take part.
                 infinite = infinite if end.span is None else end.task.objective.unpenalised
                 return end.with_status(Status.SEPARATED)._replace(infinite=infinite)
+            if isinstance(problem.kinks, Bounded):  # Redundant columns may then share an effect.
+                problem = problem._replace(kinks=problem.kinks.closed())
+                end = run(plan.continued(), problem, source, end.with_status(RUNNING))
+                end, is_new = end._replace(is_fallback=True), False
+                continue
         if (attempt := next(attempts, None)) is None:
             return end.with_status(Status.STALLED) if end.progress.status == RUNNING else end
         end = run(attempt, problem, source, end.with_status(RUNNING))._replace(is_fallback=True)
@@ -106,7 +112,9 @@ def solution(problem: Problem, end: Outcome) -> Solution:
     if status == Status.CONVERGED and problem.optimizer is None:
         history = np.maximum(history, progress.value)  # The search rounded some to float32.
     n_iter = int(progress.n_iter)
-    return Solution(intercept, coef, free, status, np.float64(nll), n_iter, history, end.monitored)
+    return Solution(
+        intercept, coef, free, status, np.float64(nll), n_iter, history, problem.l2, end.monitored
+    )
 
 
 def _separation(problem: Problem, data: Data, end: Outcome) -> SeparationError:

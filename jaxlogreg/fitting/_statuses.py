@@ -11,6 +11,7 @@ from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import AtPoint
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum.separation import can_separate
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem
 from jaxlogreg._engine.solver.loop import RUNNING
@@ -30,10 +31,16 @@ def of_inputs(plan: Plan, problem: Problem, source: Device) -> Array:
     is_finite &= plan.samples is not None or source.is_finite()
     n_classes = (likelihood.class_weights(y, weight) > 0).sum()
     is_unbounded = problem.fit_intercept | ~problem.penalised[1:].all()
+    is_bad_penalty = penalties.min() < 0
+    if isinstance(bounds := problem.kinks, Bounded):
+        lower, upper = bounds.lower, bounds.upper
+        is_bad_penalty |= ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all()
+        if likelihood.ignores_shift:
+            is_bad_penalty |= (bounds.is_bounded & ~problem.penalised).any()
     faults = {
         Status.NOT_FINITE: ~is_finite,
         Status.BAD_WEIGHT: (weight.min() < 0) | (weight.sum() == 0),
-        Status.BAD_PENALTY: penalties.min() < 0,
+        Status.BAD_PENALTY: is_bad_penalty,
         Status.BAD_LABEL: jnp.sum(likelihood.is_bad_label(y), dtype=weight.dtype) > 0,
         Status.ABSENT_CLASS: likelihood.can_separate and (n_classes < 2) & is_unbounded,
         Status.BAD_LOSS: likelihood.is_misjudged(),
@@ -54,9 +61,9 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
         hidden = is_flat & problem.penalised[1:].all() & problem.likelihood.can_separate
         doubtful = rounded | hidden | (status == Status.STALLED)
         status = jnp.where(doubtful, np.int32(Status.NEEDS_X64), status)
-    if problem.likelihood.can_separate and (
-        problem.unpenalised is None or len(problem.unpenalised)
-    ):
+    is_bounded = isinstance(problem.kinks, Bounded)
+    may_run = problem.unpenalised is None or len(problem.unpenalised) or is_bounded
+    if problem.likelihood.can_separate and may_run:
         objective, point, step = solved.task.objective, solved.progress.point, solved.progress.step
         nothing: Array = jnp.zeros(2, point.dtype)
         harms, helps = when(
@@ -65,6 +72,9 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
             nothing,
         )
         is_separated = is_flat & may_separate & (harms == 0) & (helps > 0)
+        if isinstance(bounds := objective.point_kinks, Bounded):
+            ahead = jnp.where(step > 0, bounds.upper, bounds.lower)
+            is_separated &= ~(jnp.isfinite(ahead) & (jnp.abs(step) > SAFE_MOVEMENT)).any()
         status = jnp.where(is_separated, np.int32(Status.SEPARATED), status)
     status = jnp.where(problem.fault == RUNNING, status, problem.fault)
     if (sample := outcome.task.fine) is not None:  # Its weights are NaN unless X is finite.

@@ -86,4 +86,4 @@ def _solution(
     if objective.is_present is not None:
         intercept = jnp.where(objective.is_present | ~usable, intercept, -np.inf)
     nll *= unless_failed
-    return Solution(intercept, coef, free, status, nll, end.n_iter, end.history, monitored)
+    return Solution(intercept, coef, free, status, nll, end.n_iter, end.history, live.l2, monitored)

@@ -8,6 +8,7 @@ from jaxlogreg.inference._effects.predictions import Predictions
 from jaxlogreg.inference._evaluation.evaluate import Evaluation, evaluate
 from jaxlogreg.inference._hypotheses.anova import Tests
 from jaxlogreg.inference._hypotheses.compare import Comparison, compare
+from jaxlogreg.inference._laplace import Laplace, laplace
 from jaxlogreg.inference._summarize import summarize
 from jaxlogreg.inference._summary import Summary
 
@@ -18,10 +19,12 @@ __all__ = [
     "Diagnostics",
     "Effects",
     "Evaluation",
+    "Laplace",
     "Predictions",
     "Summary",
     "Tests",
     "compare",
     "evaluate",
+    "laplace",
     "summarize",
 ]

@@ -12,6 +12,7 @@ class TableRow(NamedTuple):
 
     Attributes:
         lower: The lower limit of the odds ratio, as `upper` is the upper.
+        is_basis: Whether it is a column of a spline or a polynomial, which means nothing alone.
     """
 
     label: str
@@ -25,6 +26,7 @@ class TableRow(NamedTuple):
     is_reference: bool = False
     is_intercept: bool = False
     is_aliased: bool = False
+    is_basis: bool = False
 
 
 def prefixes(model: Model) -> list[str]:
@@ -43,9 +45,11 @@ def table_rows(model: Model, numbers: np.ndarray) -> tuple[TableRow, ...]:
                 TableRow(f"{prefix}intercept", *next(remaining))._replace(is_intercept=True)
             )
         for term in model.schema.columns.model_terms:
+            is_basis = any(factor.startswith(("ns(", "poly(")) for factor in term.factors)
             if term.reference is not None:
                 rows.append(TableRow(prefix + term.reference, odds_ratio=1.0, is_reference=True))
             for name, aliased in zip(names[term.columns], is_aliased[term.columns], strict=True):
                 row = TableRow(prefix + name, *next(remaining))
-                rows.append(TableRow(row.label, is_aliased=True) if aliased else row)
+                row = TableRow(row.label, is_aliased=True) if aliased else row
+                rows.append(row._replace(is_basis=is_basis))
     return tuple(rows)

@@ -152,6 +152,11 @@ def _require_sound(model: Model) -> None:
             "The fit is penalised, so its estimates are shrunk and p-values would mislead. Fit "
             "without l1 and l2; if the classes are separated, pass firth=True."
         )
+    if model.at_bounds:
+        raise ValueError(
+            f"The fit has {listed(model.at_bounds)} at a bound, where standard errors and p-values "
+            "do not hold. Bootstrap it with jax.vmap, or fit without those bounds."
+        )
     if (is_absent := np.isinf(model.intercept)).any():
         raise ValueError(
             f"No row has the class {listed(model.classes[is_absent].tolist())}, so its estimates "

@@ -12,9 +12,10 @@ from jaxlogreg.inference import _collinearity, _diagnostics
 from jaxlogreg.inference._coefficients import TableRow, table_rows
 from jaxlogreg.inference._collinearity import Collinearity
 from jaxlogreg.inference._diagnostics import Diagnostics
-from jaxlogreg.inference._effects import curves, effects, predictions
+from jaxlogreg.inference._effects import curves, effects, odds_ratios, predictions
 from jaxlogreg.inference._effects.curves import Curve
 from jaxlogreg.inference._effects.effects import Effects
+from jaxlogreg.inference._effects.odds_ratios import ByLike
 from jaxlogreg.inference._effects.predictions import Predictions
 from jaxlogreg.inference._hypotheses import anova
 from jaxlogreg.inference._hypotheses.anova import Tests
@@ -129,6 +130,20 @@ class Summary(Result):
         """
         with self._reading():
             return effects.of_variable(self._inference, variable, by, scale)
+
+    def odds_ratios(
+        self, variable: str, by: ByLike | None = None, values: ArrayLike | None = None
+    ) -> Effects:
+        """Return the odds ratios of a variable's values against the first, through all its terms.
+
+        Args:
+            by: The variables that it interacts with: a name, several, or a mapping from each name
+                to the values at which to hold it.
+            values: By default its levels, the reference first; its two values; or a step of one
+                unit if it enters linearly.
+        """
+        with self._reading():
+            return odds_ratios.of_variable(self._inference, variable, by, values)
 
     def curve(
         self, variable: str, values: ArrayLike | None = None, *, by: str | None = None

@@ -14,11 +14,12 @@ from jaxlogreg._common.wording import listed, printable, require_kind
 from jaxlogreg._data import inputs, tables
 from jaxlogreg._data.inputs import PerRow, TableLike, VectorLike
 from jaxlogreg._data.tables import Reading, Table
+from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.sources.finite import require_finite
 from jaxlogreg.errors import DataError, Status, UnseenLevelWarning
 from jaxlogreg.model import _saving
 from jaxlogreg.model._products import times
-from jaxlogreg.model._schema import Schema
+from jaxlogreg.model._schema import Restraints, Schema
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +50,7 @@ class Model:
     is_aliased: Array
     is_penalised: Flag
     schema: Schema = field(metadata={"static": True})
+    restraints: Restraints
     monitored: PyTree = None
 
     @property
@@ -93,6 +95,12 @@ class Model:
         return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
 
     @property
+    def at_bounds(self) -> tuple[str, ...]:
+        """The names of the columns that have a coefficient at one of its bounds."""
+        is_held = np.any(self.restraints.is_at_bound, tuple(range(np.ndim(self.status))))
+        return tuple(self.feature_names[j] for j in np.flatnonzero(is_held))
+
+    @property
     def reference(self) -> dict[str, str]:
         """For each categorical column, the level that its coefficients are measured against."""
         formula = self.schema.columns.formula
@@ -112,6 +120,7 @@ class Model:
         notes = {
             f"Reference levels: {levels}.": levels,
             f"Aliased, and given 0: {listed(self.aliased)}.": self.aliased,
+            f"At a bound: {listed(self.at_bounds)}.": self.at_bounds,
             f"Rows dropped for missing values: {self.n_dropped}.": self.n_dropped,
         }
         return [note for note, applies in notes.items() if applies]
@@ -256,6 +265,12 @@ def logits_of(model: Model, table: Table) -> Array:
     if not np.isfinite(product).all():
         require_finite("X", X, model.feature_names)
     return ((product + np.asarray(intercept)).T + offset.T).T
+
+
+def logits_at(model: Model, rows: Rows) -> np.ndarray:
+    """Return the logits of rows that the engine has read, and that are on the host."""
+    product = times(rows.X, np.array(model.coef, np.float64, order="C"))
+    return np.asarray(((product + np.asarray(model.intercept)).T + rows.offset.T).T)
 
 
 def load(path: str | os.PathLike[str]) -> Model:

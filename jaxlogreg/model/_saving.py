@@ -20,7 +20,7 @@ from jaxlogreg._data.formulas.syntax import FormulaError, parse
 from jaxlogreg._data.frames.terms import Term
 from jaxlogreg._engine.likelihoods.link import Link
 from jaxlogreg.errors import Status
-from jaxlogreg.model._schema import Schema
+from jaxlogreg.model._schema import Restraints, Schema
 
 if TYPE_CHECKING:
     from jaxlogreg.model._model import Model
@@ -49,6 +49,7 @@ def write(path: str | os.PathLike[str], model: "Model") -> None:
         "history": history[np.isfinite(history)].tolist(),
         "is_aliased": np.asarray(model.is_aliased).tolist(),
         "is_penalised": bool(model.is_penalised),
+        "restraints": _tree_as_json(tuple(map(np.asarray, model.restraints))),
         "columns": None if columns.terms is None else [term._asdict() for term in columns.terms],
         "has_offset": columns.has_offset,
         "formula": _formula_as_json(columns.coding) if columns.formula_text else None,
@@ -116,11 +117,16 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
-    """Return the content as version 3 has it. No penalty had made a term keep its levels."""
+    """Return the content as version 3 has it. No penalty had made a term keep its levels.
+
+    There were no bounds, and the size of a penalty was not recorded.
+    """
     products = content["formula"]["products"] if content["formula"] else []
     for term in itertools.chain(content["columns"] or [], *products):
         term["is_shrunk"] = False
-    return content
+    nowhere = np.zeros(len(content["coef"]), bool)
+    l2 = np.full(len(nowhere), np.nan if content["is_penalised"] else 0.0)
+    return content | {"restraints": _tree_as_json((l2, np.False_, nowhere, nowhere))}
 
 
 def _fields(content: Any) -> dict[str, Any]:
@@ -151,6 +157,7 @@ def _fields(content: Any) -> dict[str, Any]:
         "is_aliased": np.array(content["is_aliased"], bool),
         "is_penalised": np.bool_(content["is_penalised"]),
         "schema": Schema(columns, link=Link(is_logistic=not content["custom_loss"]), **plain),
+        "restraints": Restraints(*_tree(content["restraints"])),
         "monitored": _tree(content["monitored"]),
     }
 

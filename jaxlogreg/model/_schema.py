@@ -1,7 +1,9 @@
-"""What a model knows of its data and its fit, apart from numbers."""
+"""What a model knows of its data and its fit, apart from its estimates."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from jaxlogreg._common.arrays import Array, Flag
 from jaxlogreg._data.columns import Columns
 from jaxlogreg._data.frames.cells import spelt
 from jaxlogreg._data.tables import Reading
@@ -34,3 +36,16 @@ class Schema:
         """Return how to read data as the fit did. By default that holds for `missing` too."""
         missing = missing or ("error" if self.n_dropped is None else "drop")
         return Reading(self.columns, self.fit_intercept, missing=missing, unseen=unseen)
+
+
+class Restraints(NamedTuple):
+    """What held the coefficients back. The arrays have an entry for each column.
+
+    Attributes:
+        l2: In the caller's units. It is NaN for a penalised model whose file does not say.
+    """
+
+    l2: Array
+    has_l1: Flag
+    is_bounded: Array
+    is_at_bound: Array

@@ -8,36 +8,57 @@ from numpy.typing import ArrayLike
 
 from jaxlogreg._common.arrays import Array, to_host
 from jaxlogreg._data import reading
-from jaxlogreg._data.inputs import PerRow
+from jaxlogreg._data.penalties import PenaltyLike, penalty
 from jaxlogreg._data.standardized import marked
 from jaxlogreg._data.tables import Table
 from jaxlogreg._engine import policy
-from jaxlogreg._engine.coordinates.standardize import deviations, median_basis
+from jaxlogreg._engine.coordinates.standardize import deviations
 from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.optimum.ties import Ties
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.solver.loop import Progress
 from jaxlogreg._engine.sources.source import Resident
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting import _ordinary
-from jaxlogreg.fitting._fit import finished_model, fit_quietly, model_of
+from jaxlogreg.fitting._fit import finished_model, model_of
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._model import Model
 from jaxlogreg.paths import _folds
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import Grid
+from jaxlogreg.paths._leave_one_out import LeaveOneOut
 from jaxlogreg.paths._path import Path
+from jaxlogreg.paths._scales import least_l1
 from jaxlogreg.paths._side_by_side import Lanes
 
 Start = tuple[Array, Array] | None
 
 
 class CrossValidation:
-    def __init__(self, table: Table, options: Options, cv: FoldsLike | None, seed: int) -> None:
-        self._table, self._options = table, options
+    """The fits of a table and of its folds.
+
+    Args:
+        factor: Multiplies each column's penalties.
+        as_estimator: Give each fold the whole penalty, as scikit-learn does, and keep its fits.
+
+    Attributes:
+        fold_estimates: If they are kept, each fold's intercept and coefficients at each penalty.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        options: Options,
+        cv: FoldsLike | None,
+        seed: int = 0,
+        factor: PenaltyLike = 1.0,
+        as_estimator: bool = False,
+    ) -> None:
+        self._options, self._as_estimator = options, as_estimator
         self._data = data = reading.for_fit(table, options.reading, options.target)
         assert isinstance(data.source, Resident)
         self._source = source = data.source
@@ -46,11 +67,14 @@ class CrossValidation:
         self._units: Array = np.ones(data.columns.width)
         if options.standardize:
             self._units = self._deviations()
-        every = (
-            []
-            if cv is None
-            else list(_folds.split(cv, self._rows, data.classes, seed, table.groups))
-        )
+        self._factor = penalty("penalty_factor", factor, data.columns, rest=1.0)
+        if data.columns.width and not self._factor.any():
+            raise ValueError("penalty_factor is 0 for every column, so there is no path. Use fit.")
+        self._leave_one_out, every = None, []
+        if _folds.is_loo(cv):
+            self._leave_one_out = LeaveOneOut(source, table.rows.X, len(data.classes))
+        elif cv is not None:
+            every = list(_folds.split(cv, self._rows, data.classes, seed, table.groups))
         self._folds = [fold for fold in every if fold.test.any()]
         self._n_left_out = sum(fold.n_left_out for fold in every)
         if every and not self._folds:
@@ -61,29 +85,17 @@ class CrossValidation:
         self._models: list[Model] = []
         self._last_in_fold: list[Start] = [None] * len(self._folds)
         self._losses = np.zeros((len(self._folds), 0))
+        self._scores: list[tuple[float, float]] = []
+        self.fold_estimates: list[list[tuple[Array, Array]]] = [[] for _ in self._folds]
 
     def scale(self, name: str) -> float:
         """Return the size of a penalty that competes with the data."""
         if name == "l2":
             variance = 1 if self._options.standardize else np.mean(self._deviations() ** 2)
             return float(self._rows.weight.sum() * variance)
-        # The least l1 that keeps every coefficient at 0 is the loss's steepest slope there.
-        problem = absent.left_out(self._problem(0, 1), self._data.has_weight)
-        source = absent.renumbered(self._data.source, problem.is_present)
-        _, y, weight, offset = self._rows
-        given = PerRow(y, weight, offset if self._table.columns.has_offset else None)
-        n_classes = len(self._data.classes)
-        options = self._options._replace(standardize=False, class_weight=None, n_classes=n_classes)
-        null, _ = fit_quietly(np.zeros((len(y), 1)), given, options)
-        intercept = (
-            null.intercept if problem.is_present is None else null.intercept[problem.is_present]
-        )
-        with _ordinary.solving():
-            basis = median_basis(source, problem, problem.fit_intercept)
-            point = basis.from_raw(intercept, np.zeros((len(self._units), *np.shape(intercept))))
-            slopes = source.sum(Gradient(basis, problem.likelihood, point.ravel())).gradient
-            slopes = slopes.reshape(len(basis.scale), -1)[1:].T / basis.scale[1:] / self._units
-        return np.abs(slopes).max(initial=0)
+        if not len(self._units):
+            return 0.0
+        return least_l1(self._problem(1, 0), self._data, self._rows, self._options)
 
     def along(self, grid: Grid) -> Path:
         """Fit at more penalties, and return the whole path so far."""
@@ -95,16 +107,21 @@ class CrossValidation:
         standardize = bool(self._options.standardize)
         l1, l2 = (marked(values) if standardize else values for values in self._grid[:2])
         path = l1, l2, tuple(self._models), standardize
+        if self._leave_one_out is not None:
+            with _ordinary.solving(threads_in_blas=True):
+                self._scores += map(self._leave_one_out.score, models)
+            cv_loss, cv_se = np.transpose(self._scores)
+            return Path(*path, cv_loss, cv_se)
         if not self._folds:
             return Path(*path)
         self._losses = np.c_[self._losses, losses]
-        variance = self._mean_over_folds((self._losses - self.cv_loss) ** 2)
+        cv_loss = self._mean_over_folds(self._losses)
+        variance = self._mean_over_folds((self._losses - cv_loss) ** 2)
         cv_se = np.sqrt(variance / max(len(self._folds) - 1, 1))
-        return Path(*path, self.cv_loss, cv_se, self._n_left_out)
+        return Path(*path, cv_loss, cv_se, self._n_left_out)
 
-    @property
-    def cv_loss(self) -> np.ndarray:
-        return self._mean_over_folds(self._losses)
+    def _share(self, train: Array) -> float:
+        return 1.0 if self._as_estimator else float(train.sum() / self._rows.weight.sum())
 
     def _mean_over_folds(self, values: np.ndarray) -> np.ndarray:
         return np.average(values, axis=0, weights=[fold.test.sum() for fold in self._folds])
@@ -114,7 +131,13 @@ class CrossValidation:
             return deviations(self._source, self._options.problem(self._data))
 
     def _problem(self, l1: ArrayLike, l2: ArrayLike) -> Problem:
+        l1, l2 = (self._factored(name, own) for name, own in (("l1", l1), ("l2", l2)))
         return self._options._replace(l1=l1, l2=l2).problem(self._data).in_units(self._units)
+
+    def _factored(self, name: str, strength: ArrayLike) -> ArrayLike:
+        if not self._factor.ndim and self._factor == 1:
+            return strength
+        return penalty(name, strength, self._data.columns) * self._factor
 
     def _last_start(self) -> Start:
         return (self._models[-1].intercept, self._models[-1].coef) if self._models else None
@@ -124,7 +147,8 @@ class CrossValidation:
         data, weight, first = self._data, self._rows.weight, problems[0]
         plan = self._options.plan(first, data.source)
         n_lanes = policy.lanes(plan, len(problems) * (1 + len(self._folds)))
-        if n_lanes == 1 or len({_kind(problem) for problem in problems}) > 1:
+        is_bounded = isinstance(first.kinks, Bounded)
+        if n_lanes == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
             return None
         outcome, _ = _ordinary.outcome(plan, first._replace(init=self._last_start()), data)
         objective = outcome.task.objective
@@ -133,7 +157,7 @@ class CrossValidation:
 
         train = np.array([weight, *(fold.train for fold in self._folds)])
         test = np.reshape([fold.test for fold in self._folds], (-1, len(weight)))
-        shares = train.sum(axis=1)[:, None] / weight.sum()
+        shares = np.array([[self._share(own)] for own in train])
         l2 = np.array([shares * each.l2 for each in problems])
         strengths = [shares * each.kinks.strength for each in problems if each.kinks is not None]
         l1 = np.array(strengths) if strengths else None
@@ -143,10 +167,12 @@ class CrossValidation:
             return None
         models = []
         for problem, fit in zip(problems, fits, strict=True):
-            value = fit.loss + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(
-                fit.point
-            )
-            intercept, coef = objective.to_raw(fit.point)
+            point, *in_folds = fit.points
+            value = fit.loss + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(point)
+            intercept, coef = objective.to_raw(point)
+            if self._as_estimator:
+                for estimates, own in zip(self.fold_estimates, in_folds, strict=True):
+                    estimates.append(objective.to_raw(own))
             solution = Solution(
                 intercept=intercept,
                 coef=coef,
@@ -155,6 +181,7 @@ class CrossValidation:
                 nll=fit.loss,
                 n_iter=fit.n_iter,
                 history=np.array([value]),
+                l2=problem.l2,
             )
             models.append(model_of(solution, problem, self._options.schema(data, fit.plan)))
         return models, (np.array([fit.held_out for fit in fits]) / test.sum(axis=1)).T
@@ -166,7 +193,7 @@ class CrossValidation:
         source = self._source
         for number, (train, test, has_weight, _) in enumerate(self._folds):
             own = data._replace(source=source.replace(weight=train), has_weight=has_weight)
-            share, held_out = train.sum() / self._rows.weight.sum(), source.replace(weight=test)
+            share, held_out = self._share(train), source.replace(weight=test)
             fits = self._fits(
                 own, [each.scaled(share) for each in problems], self._last_in_fold[number]
             )
@@ -179,6 +206,10 @@ class CrossValidation:
                     losses[number, k] = (
                         objective.ask(rows, Gradient, end.progress.point).value / test.sum()
                     )
+                    if self._as_estimator:
+                        estimates = end.task.objective.estimates(end.progress.point)
+                        estimates = absent.put_back(*estimates, problem.is_present)
+                        self.fold_estimates[number].append(estimates)
             except ValueError as error:
                 error.add_note(f"This happened in the training rows of fold {number}.")
                 raise

@@ -1,10 +1,13 @@
 """`fit_path`: fits along a sequence of penalties, with their held-out losses."""
 
+import numpy as np
+
 from jaxlogreg._common.precision import float64, is_traced, usual_promotion
 from jaxlogreg._data import standardized, tables
 from jaxlogreg._data.frames.indexes import require_aligned
 from jaxlogreg._data.inputs import PerRow, TableLike, VectorLike
 from jaxlogreg._data.labels.target import ClassWeight
+from jaxlogreg._data.penalties import BoundsLike, PenaltyLike
 from jaxlogreg._data.streams import Stream
 from jaxlogreg._data.tables import Reading
 from jaxlogreg._engine.sources.placement import with_room
@@ -12,7 +15,7 @@ from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import SeparationError
 from jaxlogreg.fitting._fit import warn_of
 from jaxlogreg.fitting._options import Options
-from jaxlogreg.paths import _grids
+from jaxlogreg.paths import _folds, _grids
 from jaxlogreg.paths._cross_validation import CrossValidation
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import GridLike
@@ -27,7 +30,9 @@ def fit_path(
     y: VectorLike,
     *,
     l1: GridLike | None = None,
-    l2: GridLike = 0.0,
+    l2: GridLike | None = None,
+    penalty_factor: PenaltyLike | None = None,
+    bounds: BoundsLike | None = None,
     standardize: bool | None = None,
     cv: FoldsLike | None = None,
     groups: VectorLike | None = None,
@@ -47,17 +52,21 @@ def fit_path(
         l1: A number; a sequence of numbers, or of one number per column; or "auto", for 100
             values from the least that zeroes every coefficient down to a hundredth of it. The
             default is "auto" if `l2` is one number, and otherwise 0.
-        l2: Likewise. Its "auto" runs from a penalty that dwarfs the data to one they dwarf.
+        l2: Likewise. Its "auto" runs from a penalty that dwarfs the data to one they dwarf. The
+            default is 0, or "auto" with cv="loo".
+        penalty_factor: Multiplies each column's penalties, in order or by name with 1 for the
+            rest. A factor of 0 forces a column in.
         standardize: As for `fit`. It is the default if either penalty is "auto", so that the
             result does not depend on the columns' units, or comes from a standardised path.
         cv: A number of stratified folds; each row's fold; (train, test) pairs of row numbers; or
             an object with a `split` method. A fold's penalty is scaled by its share of the weight.
+            Or "loo", to leave each row out of a ridge fit by one Newton step, as `laplace` does.
             An automatic grid is extended while the held-out loss still falls at its end.
         groups: Each row's group, or the name of that column. A group is never split between
             training and testing rows. It is passed on to the `split` method of a `cv`.
         seed: Seeds the folds.
-        sample_weight: As for `fit`, like `class_weight`, `offset`, `fit_intercept`, `missing` and
-            `tol`. The held-out loss has the same weights.
+        sample_weight: As for `fit`, like `bounds`, `class_weight`, `offset`, `fit_intercept`,
+            `missing` and `tol`. The held-out loss has the same weights.
 
     Example:
         >>> import numpy as np, jaxlogreg as jlr
@@ -72,6 +81,10 @@ def fit_path(
     if groups is not None and cv is None:
         raise ValueError("groups is for the folds of cross-validation. Pass cv=5 as well.")
     _grids.require_usable("l1", l1)
+    if _folds.is_loo(cv):
+        _require_ridge(l1, bounds, groups)
+        l1, l2 = 0.0, "auto" if l2 is None else l2
+    l2, factor = 0.0 if l2 is None else l2, 1.0 if penalty_factor is None else penalty_factor
     _grids.require_usable("l2", l2)
     standardize = standardized.resolved(standardize, l1, l2)
     standardize = bool(_grids.automatic(l1, l2)) if standardize is None else standardize
@@ -81,18 +94,20 @@ def fit_path(
         tol=tol,
         standardize=standardize,
         class_weight=class_weight,
+        bounds=bounds,
     )
     options.require_readable()
     with float64(), usual_promotion():
         require_aligned(X=X, y=y, cv=cv)
         how = Reading(
-            fit_intercept=fit_intercept, penalties=_grids.strongest(l1, l2), missing=missing
+            fit_intercept=fit_intercept, penalties=_grids.strongest(l1, l2, factor), missing=missing
         )
         table = tables.read(X, PerRow(y, sample_weight, offset, groups=groups), how)
         options = options.following(table.columns)
         try:
             path = with_room(
-                table.rows.X, lambda: _path(CrossValidation(table, options, cv, seed), l1, l2)
+                table.rows.X,
+                lambda: _path(CrossValidation(table, options, cv, seed, factor), l1, l2),
             )
         except SeparationError as error:
             error.advise("For finite estimates, keep the penalties above 0.")
@@ -101,15 +116,23 @@ def fit_path(
     return path
 
 
+def _require_ridge(l1: GridLike | None, bounds: BoundsLike | None, groups: object) -> None:
+    if groups is not None:
+        raise ValueError("cv='loo' leaves out one row at a time, and not groups. Pass cv=5.")
+    if bounds is not None or isinstance(l1, str) or np.any(l1):
+        raise ValueError(
+            "cv='loo' takes a Newton step, which needs a smooth penalty. Use l2 alone, or for l1 "
+            "and bounds pass cv=5."
+        )
+
+
 def _path(fits: CrossValidation, l1: GridLike | None, l2: GridLike) -> Path:
     path = fits.along(grid := _grids.resolve(l1, l2, fits.scale))
-    if not grid.automatic or path.cv_loss is None:
-        return path
     for _ in range(MOST_DECADES):
-        before = fits.cv_loss[-1]
-        if before >= fits.cv_loss[-2]:
+        losses = path.cv_loss
+        if not grid.automatic or losses is None or losses[-1] >= losses[-2]:
             break
         path = fits.along(grid := grid.next_decade())
-        if fits.cv_loss[-1] > (1 - LEAST_GAIN) * before:
+        if path.cv_loss is not None and path.cv_loss[-1] > (1 - LEAST_GAIN) * losses[-1]:
             break
     return path

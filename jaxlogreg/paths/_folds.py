@@ -38,6 +38,10 @@ class Fold(NamedTuple):
     n_left_out: int
 
 
+def is_loo(cv: object) -> bool:
+    return isinstance(cv, str) and cv == "loo"
+
+
 def split(
     cv: Any, rows: Rows, classes: np.ndarray, seed: int, groups: Array | None = None
 ) -> Iterator[Fold]:
@@ -60,7 +64,7 @@ def split(
         cv = [(fold != k, fold == k) for k in range(fold.max() + 1)]
     if not cv or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in cv):
         raise ValueError(
-            f"cv is not usable. Pass a number of folds, a fold for each of the {n} rows, or "
+            f"cv is not usable. Pass a number of folds, 'loo', a fold for each of the {n} rows, or "
             "(train, test) pairs of row numbers."
         )
     for name, pair in zip(names, cv, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlogreg._data import inputs
-from jaxlogreg._data.penalties import Penalties
+from jaxlogreg._data.penalties import Penalties, PenaltyLike
 
 GridLike: TypeAlias = ArrayLike
 """A number, "auto", or a sequence of numbers or of one number for each column."""
@@ -56,11 +56,12 @@ def require_usable(name: str, values: GridLike | None) -> None:
         raise ValueError(f"{name} is {values!r}. Pass 'auto', a number or a sequence of numbers.")
 
 
-def strongest(l1: GridLike | None, l2: GridLike) -> Penalties:
+def strongest(l1: GridLike | None, l2: GridLike, factor: PenaltyLike) -> Penalties:
     """Return penalties that code a table as the whole path needs it."""
     names, given = automatic(l1, l2), {"l1": 0.0 if l1 is None else l1, "l2": l2}
     grids = (1.0 if name in names else _as_grid(name, given[name]) for name in given)
-    return Penalties(*(np.max(np.atleast_1d(grid), axis=0, initial=0) for grid in grids))
+    l1, l2 = (np.max(np.atleast_1d(grid), axis=0, initial=0) for grid in grids)
+    return Penalties(l1, l2, factor)
 
 
 def _as_grid(name: str, values: GridLike) -> np.ndarray:

@@ -15,7 +15,7 @@ class Path:
         standardize: Whether the penalties are in units of the columns' standard deviations. If so,
             they say it to `fit` and `fit_path` themselves, until they are made plain numbers.
         cv_loss: The held-out log loss per unit of weight, or None without `cv`.
-        cv_se: Its standard error over the folds.
+        cv_se: Its standard error over the folds, or for leave-one-out over the rows.
         n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class.
     """
 

@@ -28,11 +28,12 @@ class Fit(NamedTuple):
     """The fits at one penalty.
 
     Attributes:
-        point: That of all the rows, in the coordinates of the task. Likewise `loss`.
+        points: That of all the rows and then each fold's, in the coordinates of the task.
+        loss: That of all the rows.
         held_out: Each fold's loss over its test rows.
     """
 
-    point: np.ndarray
+    points: np.ndarray
     loss: np.float64
     held_out: np.ndarray
     n_iter: int
@@ -97,7 +98,7 @@ class Lanes:
             losses = self._scored.sum(query).reshape(-1, sets)
             words = plan.describe(end.offer, int(end.passes))
             fits += [
-                Fit(own[0], loss[0], loss[1:], int(end.n_iter), words)
+                Fit(own, loss[0], loss[1:], int(end.n_iter), words)
                 for own, loss in zip(points, losses, strict=True)
             ]
         return fits

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 from jaxlogreg._common.wording import require_kind
 from jaxlogreg.inference._coefficients import TableRow
+from jaxlogreg.inference._effects.effects import Effects
+from jaxlogreg.inference._effects.odds_ratios import SCALE
 from jaxlogreg.inference._summary import Summary
 from jaxlogreg.plot._axes import axes, legend
 
@@ -18,10 +20,12 @@ SUMMARIZE = "Pass jlr.summarize(model, table)."
 WIDEST_RATIO = 1e12  # An interval beyond this is as good as infinite, and is cut off.
 
 
-def coefficients(summary: Summary, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw a forest plot: odds ratios on a log axis, with reference levels and the numbers."""
-    require_kind("summary", summary, Summary, SUMMARIZE)
-    rows = [row for row in summary.rows if not row.is_intercept]
+def coefficients(summary: Summary | Effects, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw a forest plot of a summary's odds ratios, or of the result of its `odds_ratios`.
+
+    The columns of splines and polynomials are left out, since each means nothing alone.
+    """
+    rows = _forest_rows(summary)
     ax, places = axes(ax, 7, 1.1 + 0.28 * len(rows)), -np.arange(len(rows))
     values = np.reshape([(row.odds_ratio, row.lower, row.upper) for row in rows], (-1, 3))
     ratio, lower, upper = values.clip(1 / WIDEST_RATIO, WIDEST_RATIO).T
@@ -78,6 +82,27 @@ def effect(
     if by is not None:
         legend(ax, lines, title=by)
     return ax
+
+
+def _forest_rows(result: Summary | Effects) -> list[TableRow]:
+    if isinstance(result, Effects) and result.scale == SCALE:
+        labels = [f"{result.variable}: {contrast}" for contrast in result.contrast]
+        for heading, texts in ((result.by, result.group), ("class", result.outcome)):
+            if texts is not None:
+                labels = [f"{a}, {heading} {b}" for a, b in zip(labels, texts, strict=True)]
+        entries = zip(labels, result.estimate, result.lower, result.upper, strict=True)
+        return [
+            TableRow(label, odds_ratio=ratio, lower=lower, upper=upper, is_aliased=np.isnan(ratio))
+            for label, ratio, lower, upper in entries
+        ]
+    require_kind("summary", result, Summary, SUMMARIZE)
+    assert isinstance(result, Summary)
+    rows = [row for row in result.rows if not (row.is_intercept or row.is_basis)]
+    if not rows and any(row.is_basis for row in result.rows):
+        raise ValueError(
+            "Every term is a spline or a polynomial. Plot summary.odds_ratios(name, values=...)."
+        )
+    return rows
 
 
 def _numbers(row: TableRow) -> str:

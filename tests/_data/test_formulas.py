@@ -192,9 +192,9 @@ def test_a_variable_can_be_set_and_differentiated(table):
     model, rows, step = jlr.fit(table, RICH), np.arange(5, 15), 1e-6
     read = Recoder(model.schema.columns, read_again(model, table))
     want = read_again(model, table.assign(a="r")).rows.X[rows]
-    np.testing.assert_allclose(read.changed(rows, "a", "r")[0], want)
+    np.testing.assert_allclose(read.changed(rows, {"a": "r"})[0], want)
     for name in ("x", "z"):
-        up, down = (read.changed(rows, name, read.column(name)[rows] + h) for h in (step, -step))
+        up, down = (read.changed(rows, {name: read.column(name)[rows] + h}) for h in (step, -step))
         for slope, high, low in zip(read.derivative(rows, name), up, down, strict=True):
             np.testing.assert_allclose(slope, (high - low) / (2 * step), atol=1e-7)
     assert model.schema.columns.model_terms[0] == ("a", {"a"}, ("a",), slice(0, 2), "a[q]")

@@ -126,6 +126,23 @@ def test_a_softmax_s_usual_mistakes_are_named(words):
     assert (report.verdict, words in (report.pattern or "")) == ("wrong", True), report
 
 
+@pytest.mark.parametrize(("share", "verdict"), [(1, "right"), (0, "wrong")])
+def test_a_bias_whose_slope_is_not_returned_still_counts(share, verdict):
+    report = jlr.check_gradient(
+        lambda W, b, X, Y: -np.sum(Y * log_softmax(X @ W + b, 1)),
+        lambda W, b, X, Y: X.T @ (softmax(X @ W + share * b, 1) - Y),
+    )
+    assert (report.verdict, "b: a fixed bias" in report.text) == (verdict, True), report
+
+
+def test_a_further_result_does_not_change_what_the_data_are():
+    def three(X, W, Y):
+        P = softmax(X @ W, 1)
+        return P, -np.sum(Y * log_softmax(X @ W, 1)), X.T @ (P - Y)
+
+    assert jlr.check_gradient(three)
+
+
 def test_an_epsilon_in_a_softmax_leaves_the_derivation_right():
     def both(W, X, Y):
         return -np.sum(Y * np.log(softmax(X @ W, 1) + 1e-9)), X.T @ (softmax(X @ W, 1) - Y)

@@ -53,7 +53,7 @@ def task(
     fine: Resident | None,
 ) -> Task:
     # With every column penalised an optimum exists, however small the objective gets.
-    floor = FLOOR * totals.size * ~problem.penalised[1:].all()
+    floor = FLOOR * totals.size * ~problem.stays_finite[1:].all()
     tol = problem.tol**TOLERANCE_POWER if problem.likelihood.has_firth_penalty else problem.tol
     objective = Objective(problem.likelihood, basis, problem.l2, problem.kinks)
     return Task(objective, source, coarse, fine, totals, tol, floor)
@@ -109,11 +109,9 @@ def _compiled_look(plan: Plan, problem: Problem, source: Device) -> Findings:
 
 
 def _conditioned(problem: Problem, basis: Basis, seen: Resident, source: Source) -> Basis:
-    xp, l1 = (
-        namespace(problem.l2, seen.rows),
-        None if problem.kinks is None else problem.kinks.strength,
-    )
-    l2, l1 = least(seen.rows.X, (problem.l2, l1))
+    xp = namespace(problem.l2, seen.rows)
+    own = None if problem.kinks is None else problem.kinks.has_kinks.astype(problem.l2.dtype)
+    l2, l1 = least(seen.rows.X, (problem.l2, own))
     if l1 is None:
         new = _condition(basis, None, l2, problem.rounding, seen, source)
     elif problem.unpenalised is not None:
@@ -124,7 +122,8 @@ def _conditioned(problem: Problem, basis: Basis, seen: Resident, source: Source)
         kept = _condition(only, None, 0 * l2, problem.rounding, seen, source).free
         new = basis._replace(free=xp.where(has_none, kept, basis.free))
     # A lane that penalises other columns than the pool may not share its aliases.
-    alike = (problem.penalised == ((l2 > 0) | (l1 is not None and l1 > 0))).all()
+    is_restrained = (problem.l2 > 0) | (own is not None and own > 0)
+    alike = (is_restrained == ((l2 > 0) | (l1 is not None and l1 > 0))).all()
     return new._replace(free=xp.where(alike, new.free, basis.free))
 
 

@@ -19,6 +19,7 @@ from jaxlogreg._engine.objective.derivatives import (
     SecondOrder,
 )
 from jaxlogreg._engine.objective.query import Answer, AtPoint, Query
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.penalties.penalty import Penalty
 
 
@@ -73,12 +74,13 @@ class Objective(NamedTuple):
     @property
     def is_smooth(self) -> Array:
         """Which columns, the intercept first, have no kinks."""
-        return np.ones(self.l2.shape, bool) if self.kinks is None else self.kinks.strength == 0
+        return np.ones(self.l2.shape, bool) if self.kinks is None else ~self.kinks.has_kinks
 
     @property
     def unpenalised(self) -> Array:
-        """Which columns are solved for with no penalty."""
-        return self.basis.free & (self.l2 == 0) & self.is_smooth
+        """Which columns are solved for with nothing to keep them finite."""
+        has_no_ridge = self.basis.free & (self.l2 == 0)
+        return has_no_ridge if self.kinks is None else has_no_ridge & ~self.kinks.keeps_finite
 
     def spread(self, per_column: Array) -> Array:
         """Return a value for each entry of a point."""
@@ -98,7 +100,17 @@ class Objective(NamedTuple):
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
-        return self.basis.to_raw(self.shaped(point))
+        intercept, coef = self.basis.to_raw(self.shaped(point))
+        if not isinstance(self.kinks, Bounded):
+            return intercept, coef
+        # A coefficient at its bound becomes that bound, and so takes its derivative.
+        held = jax.tree.map(lambda values: values[1:], self.kinks).allowed(coef.T).T
+        return intercept - matmul(self.basis.centre, held - coef), held
+
+    def allowed(self, point: Array) -> Array:
+        """Return the nearest point within any bounds."""
+        kinks = self.point_kinks if isinstance(self.kinks, Bounded) else None
+        return point if kinks is None else kinks.allowed(point).astype(point.dtype)
 
     def from_raw(self, intercept: Array, coef: Array) -> Array:
         return self.basis.from_raw(intercept, coef).ravel() * self.free

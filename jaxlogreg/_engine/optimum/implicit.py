@@ -2,7 +2,8 @@
 
 At an optimum the gradient g(point, data) is 0 whatever the data, so H d(point) = -dg, where dg is
 the change in g at a fixed point. The solver plays no part, and neither does its iteration count.
-Under an L1 penalty the same holds for the non-zero coefficients, while the others stay 0.
+Under an L1 penalty the same holds for the non-zero coefficients, while the others stay 0. A
+coefficient at a bound moves with it, and is then one of the data.
 """
 
 import functools
@@ -47,7 +48,7 @@ def _rule(
 
     def evaluate(point: Array, objective: Objective, source: Device) -> Derivatives:
         """Return the rows' loss, and the whole gradient where the point can move."""
-        basis = objective.basis
+        basis, point = objective.basis, objective.allowed(point)
         if moves_X:  # Redundant columns no longer cancel once X moves.
             basis = basis._replace(row_mix=basis.mix)
         elif basis.mix is not None:

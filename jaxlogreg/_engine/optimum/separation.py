@@ -4,7 +4,8 @@ Write a_i = z_i for a row of class 1 and -z_i for class 0. The data are separate
 direction v has a_i . v >= 0 in every row and > 0 in some, with z_i . v = 0 wherever y_i is a
 proportion (Albert and Anderson, 1984). Call a row tied if a_i . v = 0 for every such v. The
 separating directions span the null space of the tied rows. With more than two classes, a row
-gives one a_i for each class other than its own.
+gives one a_i for each class other than its own. A bound on one side gives an a_i too, which v must
+obey but which separates nothing.
 """
 
 import math
@@ -15,6 +16,7 @@ import numpy as np
 from jaxlogreg._common.arrays import Array, Flag, absolute
 from jaxlogreg._common.linalg import triangle
 from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.problem import Outcome
 from jaxlogreg.errors import Status
 
@@ -67,6 +69,7 @@ def _search(outcome: Outcome, least_tied_loss: float) -> np.ndarray:
         space = _null_space(tied, tolerance)
         direction = space @ (space.T @ direction)
         worst, separates = _contradictions(signed(False), space, direction)
+        worst = np.concatenate([worst, _contradictions(_bounds(objective), space, direction)[0]])
         worst, separates = source.gather(worst), bool(source.gather(np.array([separates])).any())
         if not len(worst):
             return _support(space.reshape(len(space) // K, -1), movable, shift) & separates
@@ -75,6 +78,13 @@ def _search(outcome: Outcome, least_tied_loss: float) -> np.ndarray:
         direction = space @ coordinates
         tied, suspects = _triangle([tied, suspects[~strict]], len(direction)), suspects[strict]
     return np.zeros_like(movable)
+
+
+def _bounds(objective: Objective) -> Iterator[np.ndarray]:
+    """Yield the a_i of the columns that may run away in one direction only."""
+    if isinstance(kinks := objective.kinks, Bounded) and not objective.likelihood.shape:
+        open_side = (np.isinf(kinks.upper) * 1.0 - np.isinf(kinks.lower))[objective.unpenalised]
+        yield np.diag(open_side)[open_side != 0]
 
 
 def _signed_rows(outcome: Outcome, least_tied_loss: float, tied: bool) -> Iterator[np.ndarray]:

@@ -48,6 +48,22 @@ class Penalty(Frozen):
     def rescaled(self, unit: Array) -> Self:
         """Return the penalty of x, if this is that of unit * x."""
 
+    @property
+    def has_kinks(self) -> Array:
+        return self.strength > 0
+
+    @property
+    def keeps_finite(self) -> Array:
+        return self.strength > 0
+
+    def allowed(self, point: Array, before: Array | None = None) -> Array:
+        """Return the nearest point within any bounds, given where the step to it began."""
+        return point
+
+    def in_units(self, unit: Array) -> Self:
+        """As `rescaled`, but any bounds stay where they are."""
+        return self.rescaled(unit)
+
     def flat_shift(self, coef: Array, wanted: Array, is_present: Array) -> Array:
         """Return the shift of each row of an optimum, nearest `wanted`, that costs nothing."""
         return 0 * wanted

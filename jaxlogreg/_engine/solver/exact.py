@@ -119,7 +119,8 @@ class Exact(NamedTuple):
         model = _Matrix(plus_diagonal(hessian, damping.astype(point.dtype)), square)
         free, most = xp.ones(len(point), bool), 100 + 2 * len(point)
         change, _, is_solved, _ = faces.minimum(model, point, gradient, kinks, free, most)
-        block = factorize(model.block(self.unpenalised, hessian), size)
+        may_run = self.unpenalised & ~kinks.is_kink(kinks.allowed(point + change, point))
+        block = factorize(model.block(may_run, hessian), size)
         return change, is_solved & ~is_far, block
 
 

@@ -85,9 +85,9 @@ def minimum(
     If the solutions are exact it ends on the optimality conditions, however badly conditioned the
     columns are, unless it has used up its `most` guesses at the face.
     """
-    xp, blocks, has_kinks = namespace(point, gradient), hessian.blocks, kinks.strength > 0
+    xp, blocks, has_strength = namespace(point, gradient), hessian.blocks, kinks.strength > 0
     rounding = 1000 * float(np.finfo(point.dtype).eps) * kinks.strength
-    per_weight = xp.where(has_kinks, 1 / kinks.strength, 0)
+    per_weight = 1 / xp.where(has_strength, kinks.strength, 1)
 
     def slope_at(x: Array, gradient: Array) -> Array:
         slope = kinks.steepest_slope(x, gradient)
@@ -108,7 +108,7 @@ def minimum(
         is_at_wall = xp.where(moves, kinks.is_kink(x), cannot_move)
         held = blocks.spread(new.is_cut, point) & (~face | is_at_wall)
         # At a face's minimum some pulled coordinate can move, unless the pull is rounding error.
-        is_rounding = last.is_blocked & ~(has_kinks & (absolute(new.product) > rounding)).any()
+        is_rounding = last.is_blocked & ~(has_strength & (absolute(new.product) > rounding)).any()
         is_exact = (new.number == 0) & (is_rounding | ~(~face & (slope != 0)).any())
         has_moved = new.is_good.any()
         done = is_exact | (has_moved & hessian.suffices(slope, products))

@@ -62,11 +62,13 @@ class Newton(NamedTuple):
     def _onward(self, state: State, evaluation: FirstOrder) -> State:
         point, step = state.trial, self.steps.step(state, evaluation)
         change = _capped(point, step.change)
-        moved = state.accept(evaluation, point + change, step.status, step.memory)
+        kinks = self.steps.kinks
+        trial = point + change if kinks is None else kinks.allowed(point + change, point)
+        moved = state.accept(evaluation, trial, step.status, step.memory)
         moved = moved._replace(passes=moved.passes + step.products)
         # The last step is taken on trust, which saves an evaluation.
         slope = namespace(point).vdot(evaluation.gradient, change)
-        gain = (slope + faces.rise(self.steps.kinks, point, moved.trial)) / 2
+        gain = (slope + faces.rise(kinks, point, trial)) / 2
         is_last = step.status == Status.CONVERGED.value
         point, value = select(is_last, (moved.trial, moved.value + gain), (point, moved.value))
         return moved._replace(point=point, value=value)

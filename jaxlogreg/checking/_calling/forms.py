@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._common.arrays import Array
+from jaxlogreg.checking._calling.roles import is_called
 from jaxlogreg.checking._evidence.layout import ParameterLayout
 
 VECTOR: tuple[int, ...] = (-1,)
@@ -61,6 +62,11 @@ class Form(NamedTuple):
     signed: bool = False
 
     @property
+    def data(self) -> list[str]:
+        """The roles of the arguments that hold the rows, and blanks for the others."""
+        return [role if role in ("X", "y", "dataset") else "" for role in self.roles]
+
+    @property
     def argnums(self) -> tuple[int, ...]:
         return tuple(i for i, r in enumerate(self.roles) if r in ("theta", "bias", "logits"))
 
@@ -109,6 +115,9 @@ class Form(NamedTuple):
                 arguments.append(self._contained(row_weights(len(y)), shape))
             elif role == "dataset":
                 arguments.append(Dataset(self._coded(y)))
+            elif self._is_fixed_bias(place):  # A softmax would ignore one number.
+                biases = np.linspace(-0.4, 0.7, self.classes)
+                arguments.append(biases[:, None] if self.transposed else biases)
             else:
                 earlier = sum(r in ("penalty", "number") for r in self.roles[:place])
                 numbers = {"bias": bias, "rows": len(y), "columns": X.shape[1]}
@@ -139,11 +148,17 @@ class Form(NamedTuple):
             "columns": "d",
         }
         numbers = itertools.cycle(NUMBERS)
-        pairs = zip(self.names, self.roles, strict=True)
+        words["fixed"] = "a fixed bias for each class"
+        roles = ["fixed" if self._is_fixed_bias(i) else r for i, r in enumerate(self.roles)]
+        pairs = zip(self.names, roles, strict=True)
         text = ", ".join(f"{name}: {words.get(role) or next(numbers)}" for name, role in pairs)
         if self.classes > 1:
             return f"loss({text}) with K = {self.classes}"
         return f"loss({text})" + (f" with {self.container}" if self.container != "arrays" else "")
+
+    def _is_fixed_bias(self, place: int) -> bool:
+        is_bias = self.roles[place] == "number" and is_called(self.names[place], "bias")
+        return is_bias and self.classes > 1
 
     def _labels(self, y: Array) -> Any:
         if self.classes == 1:

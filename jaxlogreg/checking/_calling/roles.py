@@ -72,7 +72,10 @@ def assignments(names: list[str]) -> list[list[tuple[str, ...]]]:
     """Return every way to give the names roles, in groups that are equally likely."""
     if sum(not meanings(name) for name in names) > MOST_UNKNOWN:
         return []
-    choices = [[*(meanings(name) or ANY), "number"] for name in names]
+    choices = [meanings(name) or list(ANY) for name in names]
+    for name, own in zip(names, choices, strict=True):
+        if not is_called(name, "y"):
+            own.append("number")
     groups: dict[int, list[tuple[str, ...]]] = {}
     for roles in filter(_is_complete, itertools.product(*choices)):
         cost = sum(c.index(r) for n, c, r in zip(names, choices, roles, strict=True) if meanings(n))

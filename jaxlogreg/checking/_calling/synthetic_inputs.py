@@ -25,12 +25,14 @@ def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[C
 def _attempts(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Attempt]:
     """Return the attempts under the likeliest roles that work, or else under all."""
     names, extras = _arguments(given)
-    failed = []
+    failed: list[Attempt] = []
     for group in _readings(names, extras, argnums):
+        # Once the loss has been sound, no gradient can make other arguments the data.
+        settled = [a.form.data for a in failed if a.soundness == Soundness.SOUND]
         attempts = []
         for rivals in group:
             chosen = [f for f in rivals if f and set(argnums or f.argnums) == set(f.argnums)]
-            tried = [Attempt(given, form) for form in chosen]
+            tried = [Attempt(given, form) for form in chosen if form.data in settled or not settled]
             attempts += tried
             if any(a.works and a.soundness == Soundness.SOUND for a in tried):
                 break

@@ -10,7 +10,7 @@ in a variable:
     d slope[k] / d v[j] = J[k, j]
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +86,7 @@ class Population:
             if value is None:
                 X, offset = self._recoder.coded(rows)
             else:
-                X, offset = self._recoder.changed(rows, self.variable, value)
+                X, offset = self._recoder.changed(rows, {self.variable: value})
             X, logits = self._with_logits(X, offset, constant=1)
             p = special.softmax(logits, axis=0)
             gradients = [self._summed(shares, _jacobian(p, k), X) for k in self.shown]
@@ -94,6 +94,11 @@ class Population:
             return Average(means, np.stack(gradients, axis=1))
 
         return self._total(of_rows)
+
+    def row_with(self, settings: Mapping[str, str | float]) -> tuple[np.ndarray, np.ndarray]:
+        """Return one row, after a 1 for the intercept, and its logits, with some variables set."""
+        X, logits = self._with_logits(*self._recoder.changed(self._used[:1], settings), constant=1)
+        return X[0], logits[:, 0]
 
     def slope(self) -> Average:
         """Return the average derivative of the probability in a numeric variable."""

@@ -69,7 +69,7 @@ def of_variable(
 ) -> Curve:
     inference.require_two_classes("curve()", "use effects() or predict() instead")
     population, model = Population(inference, variable, by), inference.model
-    grid = _grid(population) if values is None else _checked(population, values)
+    grid = _grid(population) if values is None else checked(population, values)
     averages = [population.probability(value) for value in grid.tolist()]
     p = np.hstack([average.value for average in averages])
     se = inference.se(np.hstack([average.gradient for average in averages]))
@@ -106,7 +106,7 @@ def _grid(population: Population) -> np.ndarray:
     return seen if len(seen) <= 2 else np.linspace(seen[0], seen[-1], GRID_POINTS)
 
 
-def _checked(population: Population, values: ArrayLike) -> np.ndarray:
+def checked(population: Population, values: ArrayLike) -> np.ndarray:
     given, name = np.ravel(np.asarray(values, object)).tolist(), population.variable
     if not given:
         raise ValueError("values is empty. Pass some, or leave it out.")

@@ -18,7 +18,7 @@ SCALES = "difference", "ratio"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Effects(Result):
-    """Average effects. There is an entry for each group, contrast and class, in that order.
+    """Average effects, or odds ratios. There is an entry for each group, contrast and class.
 
     Attributes:
         group: Each entry's value of `by`, if that was given.

@@ -84,7 +84,12 @@ def computing(model: Model) -> Iterator[None]:
 
 def _require_optimum(model: Model, fit: Whitened) -> None:
     """Raise unless these data gave the model."""
-    nll = fit.unit * float(fit.nll)
+    require_own_nll(model, fit.unit * float(fit.nll))
+    if not np.linalg.norm(fit.optimum.gradient) < 0.01:  # In standard errors.
+        raise OtherDataError("its estimates are not their optimum, unless tol was loose")
+
+
+def require_own_nll(model: Model, nll: float) -> None:
     # A float32 fit has no more than 7 digits.
     precision = 1e-4 if np.asarray(model.coef).dtype == np.float32 else NLL_PRECISION
     is_same = abs(nll - float(model.nll)) <= precision * nll
@@ -96,5 +101,3 @@ def _require_optimum(model: Model, fit: Whitened) -> None:
         )
     if not is_same:
         raise OtherDataError(f"their nll is {nll:.9g}, and the model's {model.nll:.9g}")
-    if not np.linalg.norm(fit.optimum.gradient) < 0.01:  # In standard errors.
-        raise OtherDataError("its estimates are not their optimum, unless tol was loose")

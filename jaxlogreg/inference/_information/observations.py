@@ -39,6 +39,7 @@ class Given(NamedTuple):
     X: TableLike
     offset: VectorLike | None
     weight: Array
+    table: Table
 
 
 class Observations(NamedTuple):
@@ -80,7 +81,8 @@ def read(model: Model, X: DataLike, vectors: PerRow) -> Observations:
         clusters.require_no_feature(name, cluster[kept], groups, features, model.feature_names)
     if data.trials is not None:
         tally = tally.with_trials(data.rows.y, weight, data.trials)
-    return Observations(source, likelihood, tally, groups, Given(X, vectors.offset, weight))
+    own = Given(X, vectors.offset, weight, data)
+    return Observations(source, likelihood, tally, groups, own)
 
 
 def weighted_rows(source: Source) -> Iterator[Rows]:

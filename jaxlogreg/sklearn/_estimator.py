@@ -1,8 +1,8 @@
-"""A drop-in for scikit-learn's `LogisticRegression`. It needs scikit-learn installed."""
+"""A drop-in for scikit-learn's `LogisticRegression`."""
 
 import warnings
 from numbers import Integral, Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.wording import require_flag
 from jaxlogreg._data.inputs import PerRow, TableLike
 from jaxlogreg._data.labels.target import ClassWeight
@@ -22,8 +23,6 @@ from jaxlogreg._data.standardized import is_marked
 from jaxlogreg.errors import SeparationError
 from jaxlogreg.fitting._fit import fit_quietly, warn_of
 from jaxlogreg.fitting._options import Options
-
-__all__ = ["LogisticRegression"]
 
 UNDERFLOW = 800  # A logit this far below another has a probability of exactly 0.
 SOLVERS = (
@@ -48,6 +47,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     matters only in that "liblinear" penalises the intercept, as scaled by `intercept_scaling`.
     As in scikit-learn, rows are paired by position and `classes_` is sorted.
     """
+
+    __module__ = "jaxlogreg.sklearn"
 
     classes_: np.ndarray
     coef_: np.ndarray | sparse.csr_array
@@ -81,17 +82,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the exact optimum, and return the estimator."""
         l1, l2 = self._penalties()
-        require_flag("fit_intercept", self.fit_intercept)
         require_flag("warm_start", self.warm_start)
-        if self.solver not in SOLVERS:
-            raise ValueError(f"solver is {self.solver!r}. Pass one of {SOLVERS}.")
-        if not isinstance(self.max_iter, Integral):
-            raise ValueError(f"max_iter is {self.max_iter!r}. Pass a whole number.")
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
-        check_classification_targets(y)
+        X, y = self._validated(X, y)
         classes, codes = np.unique(y, return_inverse=True)
         if sample_weight is not None or self.class_weight is not None:
-            sample_weight = _weights(sample_weight, len(y))
+            sample_weight = row_weights(sample_weight, len(y))
         is_balanced = isinstance(self.class_weight, str) and self.class_weight == "balanced"
         if self.class_weight is not None and not is_balanced:
             by_class = compute_class_weight(
@@ -99,18 +94,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             )
             sample_weight = sample_weight * by_class[codes]
 
-        as_column = self.solver == "liblinear" and self.fit_intercept
-        if self.solver == "liblinear" and len(classes) > 2:
-            raise ValueError(
-                "solver='liblinear' takes two classes. Pass another, or use OneVsRestClassifier."
-            )
-        if as_column:
-            ones = np.full((len(y), 1), self.intercept_scaling, X.dtype)
-            X = sparse.hstack([X, ones]) if sparse.issparse(X) else np.hstack([X, ones])
+        X = self._with_constant(X, len(classes))
         options = Options(
             l1=l1,
             l2=l2,
-            fit_intercept=self.fit_intercept and not as_column,
+            fit_intercept=self.fit_intercept and not self._has_constant,
             max_iter=self.max_iter if self.max_iter < 100 else None,
             init=self._start(X.shape[1], len(classes)),
             n_classes=len(classes) if len(classes) > 2 else None,
@@ -123,12 +111,10 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             raise
         warn_of(model, shortfall="")  # Callers expect scikit-learn's own ConvergenceWarning.
         if not model.converged:
-            warnings.warn(model.message, exceptions.ConvergenceWarning, stacklevel=2)
+            warnings.warn(str(model.message), exceptions.ConvergenceWarning, stacklevel=2)
 
-        coef, intercept = np.atleast_2d(model.coef.T), np.atleast_1d(model.intercept)
-        if as_column:
-            coef, intercept = coef[:, :-1], coef[:, -1] * self.intercept_scaling
-        self.classes_, self.coef_, self.intercept_ = classes, coef.copy(), intercept
+        self.classes_ = classes
+        self.coef_, self.intercept_ = self._as_attributes(model.intercept, model.coef)
         self.n_iter_ = np.array([max(model.n_iter, min(self.max_iter, 1))], np.int32)
         self.solver_ = self.solver
         return self
@@ -178,6 +164,38 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def _validated(self, X: TableLike, y: ArrayLike) -> tuple[Any, np.ndarray]:
+        require_flag("fit_intercept", self.fit_intercept)
+        if self.solver not in SOLVERS:
+            raise ValueError(f"solver is {self.solver!r}. Pass one of {SOLVERS}.")
+        if not isinstance(self.max_iter, Integral):
+            raise ValueError(f"max_iter is {self.max_iter!r}. Pass a whole number.")
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        return X, np.asarray(y)
+
+    @property
+    def _has_constant(self) -> bool:
+        """Whether the intercept is the coefficient of a last column, as liblinear has it."""
+        return self.solver == "liblinear" and self.fit_intercept
+
+    def _with_constant(self, X: Any, n_classes: int) -> Any:
+        if self.solver == "liblinear" and n_classes > 2:
+            raise ValueError(
+                "solver='liblinear' takes two classes. Pass another, or use OneVsRestClassifier."
+            )
+        if not self._has_constant:
+            return X
+        ones = np.full((X.shape[0], 1), self.intercept_scaling, X.dtype)
+        return sparse.hstack([X, ones], "csr") if sparse.issparse(X) else np.hstack([X, ones])
+
+    def _as_attributes(self, intercept: Array, coef: Array) -> tuple[np.ndarray, np.ndarray]:
+        """Return `coef_` and `intercept_`, which have a row for each logit."""
+        by_class = np.array(coef.T, ndmin=2)
+        if self._has_constant:
+            return by_class[:, :-1], by_class[:, -1] * self.intercept_scaling
+        return by_class, np.atleast_1d(intercept)
+
     def _penalties(self) -> tuple[float, float]:
         C, alpha, ratio = 1.0 if self.C == "deprecated" else self.C, self.alpha, self.l1_ratio
         if not (isinstance(C, Real) and C > 0 and isinstance(alpha, Real) and 0 <= alpha < np.inf):
@@ -217,7 +235,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         return (self.intercept_[0], coef[0]) if n_classes == 2 else (self.intercept_, coef.T)
 
 
-def _weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
+def row_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
     """Return one weight a row, from None, one number or a vector."""
     if sample_weight is None or isinstance(sample_weight, Real):
         sample_weight = np.full(n_rows, 1.0 if sample_weight is None else sample_weight)

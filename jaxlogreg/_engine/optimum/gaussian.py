@@ -1,0 +1,216 @@
+"""Laplace's approximation: the Gaussian whose precision is the Hessian at a ridge's optimum.
+
+A row's K logits enter the likelihood only by their m = K - 1 orthonormal contrasts.
+If row i has the slope g and the Hessian B in those, and their posterior variance is V, then one
+Newton step without the row moves them by V (I - B V)^-1 g (Pregibon, 1981).
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse, special
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.policy import MOST_PARAMETERS
+from jaxlogreg._engine.sources.source import Resident, Source
+
+MOST_ENTRIES = 2**28  # Of the rows, which are kept in float64: 2 GiB.
+BLOCK_ENTRIES = 2**22
+LEAST_PIVOT = 1e-6  # Of a Hessian with a unit diagonal. Below this, under four digits are left.
+
+
+def require_room(n_rows: int, n_columns: int, n_classes: int) -> None:
+    width = min(n_rows, n_columns)
+    if width * (n_classes - 1) > MOST_PARAMETERS or n_rows * width > MOST_ENTRIES:
+        raise ValueError(
+            f"{n_rows:,} rows, {n_columns:,} columns and {n_classes:,} classes are too many for "
+            f"Laplace's approximation. The lesser of rows and columns may be {MOST_PARAMETERS:,} "
+            f"over one less than the classes, and {MOST_ENTRIES:,} over the rows. Use fewer, or "
+            "cross-validate with folds."
+        )
+
+
+def on_host(source: Source, X: Array | None) -> Rows:
+    """Return all of a source's rows. One in memory was made of `X`, which is dense or CSR."""
+    if isinstance(source, Resident):
+        X = X if source.traits.sparse else source.rows.X
+        return Rows(*map(in_float64, (X, *source.rows[1:])))
+    if math.prod(source.shape) > MOST_ENTRIES:
+        raise ValueError(
+            f"Laplace's approximation keeps a stream's rows, and at most {MOST_ENTRIES:,} entries. "
+            "Use fewer rows."
+        )
+    chunks = [[np.array(part, float) for part in chunk] for chunk in source.chunks()]
+    return Rows(*map(np.concatenate, zip(*chunks, strict=True)))
+
+
+def in_float64(values: Any) -> Any:
+    return (
+        values.astype(float, copy=False) if sparse.issparse(values) else np.asarray(values, float)
+    )
+
+
+class Space:
+    """Coordinates in which the prior is flat on the first few, and a unit ridge on the others.
+
+    If the penalised columns outnumber the rows, only the rows' span has coordinates. Outside it
+    the data say nothing, and the prior stands.
+
+    Args:
+        l2: For each column. Any multiple of it has the same space.
+        is_free: False for an aliased column.
+    """
+
+    def __init__(self, rows: Rows, l2: Array, is_free: Array, fit_intercept: bool) -> None:
+        self.l2, self._fit_intercept = l2, fit_intercept
+        self._flat, self._ridged = np.flatnonzero(is_free & (l2 == 0)), np.flatnonzero(l2 > 0)
+        self.n_flat, self._scale = fit_intercept + len(self._flat), l2[self._ridged] ** -0.5
+        X: Any = rows.X if (rows.weight > 0).all() else rows.X[np.flatnonzero(rows.weight > 0)]
+        is_wide = X.shape[0] < len(self._ridged)
+        self._centre, self._span = np.zeros(X.shape[1]), None
+        if fit_intercept and not (is_wide and sparse.issparse(X)):
+            self._centre = np.asarray(X.mean(axis=0, dtype=float))
+        if is_wide:
+            scaled = self._scaled(X, stays_sparse=True)
+            squares, directions = np.linalg.eigh(_dense(scaled @ scaled.T))
+            kept = squares > 100 * np.finfo(float).eps * squares[-1]
+            self._span = scaled, directions[:, kept] / np.sqrt(squares[kept])
+        self.Z, _ = self.of(X)
+
+    def of(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return some rows' coordinates, and the squared length of what those leave out."""
+        flat = _dense(X[:, self._flat]) - self._centre[self._flat]
+        inside = self._scaled(X, stays_sparse=self._span is not None)
+        outside = np.zeros(len(flat))
+        if self._span is not None:
+            own, directions = self._span
+            whole, inside = (inside * inside).sum(axis=1), _dense(inside @ own.T) @ directions
+            outside = np.maximum(whole - (inside**2).sum(axis=1), 0)
+        return np.hstack([np.ones((len(flat), int(self._fit_intercept))), flat, inside]), outside
+
+    def prior_variance(self, X: Any) -> np.ndarray:
+        """Return that of a logit, from the penalised columns alone."""
+        return (X[:, self._ridged] ** 2) @ self._scale**2
+
+    def _scaled(self, X: Any, stays_sparse: bool) -> Any:
+        X, centre = X[:, self._ridged], self._centre[self._ridged]
+        if stays_sparse and sparse.issparse(X) and not centre.any():
+            return sparse.csr_array(X * self._scale)
+        return (_dense(X) - centre) * self._scale
+
+
+class LeftOut(NamedTuple):
+    """For each row of positive weight: its logits had it been left out, and their log loss."""
+
+    logits: np.ndarray
+    loss: np.ndarray
+
+
+class Gaussian:
+    """The posterior around an optimum.
+
+    Args:
+        strength: The penalty, as a multiple of the space's.
+        logits: Those of the optimum, like `y` and `weight` for the rows of positive weight.
+    """
+
+    def __init__(
+        self, space: Space, strength: float, logits: np.ndarray, y: Array, weight: Array
+    ) -> None:
+        self._space, self._strength, self._weight = space, strength, np.asarray(weight)
+        self._is_binary = logits.ndim == 1
+        if self._is_binary:
+            logits, y = np.c_[0 * logits, logits], np.c_[1 - y, y]
+        K = logits.shape[1]
+        self._logits, self._y = logits, y if y.ndim == 2 else np.eye(K)[y.astype(int)]
+        self._p = special.softmax(logits, axis=1)
+        self.contrasts = np.array([[0.0], [1.0]]) if self._is_binary else linalg.helmert(K).T
+        (_, p), m = space.Z.shape, K - 1
+        ridge = np.tile(np.arange(p) >= space.n_flat, m) * strength
+        hessian = self._hessian().reshape(m * p, m * p)
+        hessian[np.diag_indices(m * p)] += ridge
+        covariance, log_determinant = _inverse(hessian)
+        self._covariance = covariance.reshape(m, p, m * p).transpose(1, 0, 2).reshape(p, -1)
+        # What turns the objective at the optimum into the logarithm of the evidence.
+        flat_part = m * space.n_flat * np.log(2 * np.pi)
+        self.log_volume = (flat_part + np.log(ridge[ridge > 0]).sum() - log_determinant) / 2
+
+    def nll(self) -> float:
+        return float(self._weight @ self._losses(self._logits))
+
+    def variance(self, X: Any) -> np.ndarray:
+        """Return that of some rows' contrasts, shape (n, m, m)."""
+        m, parts = self.contrasts.shape[1], []
+        for block in self._blocks(X.shape[0], X.shape[1] * (not sparse.issparse(X))):
+            Z, outside = self._space.of(X[block])
+            parts.append(self._variance(Z) + np.eye(m) * outside[:, None, None] / self._strength)
+        return np.concatenate(parts)
+
+    def shift_variance(self, X: Any) -> np.ndarray:
+        """Return that of the mean of K logits, of which the data say nothing."""
+        return self._space.prior_variance(X) / self._strength / len(self.contrasts)
+
+    def left_out(self) -> LeftOut:
+        C, logits = self.contrasts, self._logits.copy()
+        residual = self._p * self._y.sum(axis=1, keepdims=True) - self._y
+        slopes = (self._weight[:, None] * residual @ C)[..., None]
+        for block in self._blocks(len(logits)):
+            V = self._variance(self._space.Z[block])
+            rest = np.eye(C.shape[1]) - self._curvature(block) @ V
+            pull = slopes[block] / rest if self._is_binary else np.linalg.solve(rest, slopes[block])
+            logits[block] += (V @ pull)[..., 0] @ C.T
+        return LeftOut(logits[:, 1] if self._is_binary else logits, self._losses(logits))
+
+    def _losses(self, logits: np.ndarray) -> np.ndarray:
+        return -(self._y * special.log_softmax(logits, axis=1)).sum(axis=1)
+
+    def _curvature(self, block: slice) -> np.ndarray:
+        """Return some rows' Hessians in the contrasts, which are the contrasts' covariance."""
+        p, C = self._p[block], self.contrasts
+        weight = self._weight[block] * self._y[block].sum(axis=1)
+        centred = C - (p @ C)[:, None]
+        return ((weight[:, None] * p)[..., None] * centred).transpose(0, 2, 1) @ centred
+
+    def _hessian(self) -> np.ndarray:
+        """Return the likelihood's, shape (m, p, m, p). Only its lower blocks are filled in."""
+        (n, p), m = self._space.Z.shape, self.contrasts.shape[1]
+        hessian = np.zeros((m, p, m, p))
+        for block in self._blocks(n):
+            Z, B = self._space.Z[block], self._curvature(block)
+            for k in range(m):
+                rooted = np.sqrt(B[:, k, k, None]) * Z
+                hessian[k, :, k] += rooted.T @ rooted
+                weighted = (B[:, k, :k, None] * Z[:, None]).reshape(len(Z), k * p)
+                hessian[k, :, :k] += (Z.T @ weighted).reshape(p, k, p)
+        return hessian
+
+    def _variance(self, Z: np.ndarray) -> np.ndarray:
+        (n, p), m = Z.shape, self.contrasts.shape[1]
+        return ((Z @ self._covariance).reshape(n, m * m, p) @ Z[..., None]).reshape(n, m, m)
+
+    def _blocks(self, n: int, more: int = 0) -> Iterator[slice]:
+        per_row = self.contrasts.shape[1] ** 2 * self._space.Z.shape[1] + more
+        size = BLOCK_ENTRIES // per_row + 1
+        return (slice(first, first + size) for first in range(0, max(n, 1), size))
+
+
+def _inverse(lower_half: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return a positive definite matrix's inverse, and the logarithm of its determinant."""
+    unit = np.sqrt(lower_half.diagonal())
+    factor, failure = linalg.lapack.dpotrf(lower_half / unit / unit[:, None], lower=True)
+    pivots = factor.diagonal()
+    if failure or not pivots.min() > LEAST_PIVOT:
+        raise ValueError(
+            "The columns are too nearly collinear for Laplace's approximation. Raise l2, or centre "
+            "variables before taking their powers and products."
+        )
+    half, _ = linalg.lapack.dpotri(factor, lower=True)
+    inverse = (half + np.tril(half, -1).T) / unit / unit[:, None]
+    return inverse, 2 * np.log(pivots * unit).sum()
+
+
+def _dense(X: Any) -> np.ndarray:
+    return X.toarray() if sparse.issparse(X) else np.asarray(X)

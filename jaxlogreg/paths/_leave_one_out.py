@@ -1,0 +1,34 @@
+"""The held-out loss of ridge fits without refitting: each row is left out by one Newton step."""
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._engine.optimum import gaussian
+from jaxlogreg._engine.optimum.gaussian import Gaussian, Space
+from jaxlogreg._engine.sources.source import Source
+from jaxlogreg.model._model import Model, logits_at
+
+
+class LeaveOneOut:
+    """Scores the fits of one table. Those whose penalties are multiples share their `Space`."""
+
+    def __init__(self, source: Source, X: Array, n_classes: int) -> None:
+        gaussian.require_room(*source.shape, n_classes)
+        self._rows = gaussian.on_host(source, X)
+        self._space: Space | None = None
+
+    def score(self, model: Model) -> tuple[float, float]:
+        """Return the loss per unit of weight, and its standard error over the rows."""
+        rows, l2 = self._rows, model.restraints.l2
+        if self._space is None or not np.allclose(_pattern(l2), self._space.l2, rtol=1e-12, atol=0):
+            self._space = Space(rows, _pattern(l2), ~model.is_aliased, model.schema.fit_intercept)
+        counted, strength = rows.weight > 0, float(l2.max(initial=0)) or 1.0
+        logits, y, weight = logits_at(model, rows)[counted], rows.y[counted], rows.weight[counted]
+        losses = Gaussian(self._space, strength, logits, y, weight).left_out().loss
+        mean = np.average(losses, weights=weight)
+        variance = np.average((losses - mean) ** 2, weights=weight)
+        return float(mean), float(np.sqrt(variance / max(len(losses) - 1, 1)))
+
+
+def _pattern(l2: Array) -> Array:
+    return l2 / (l2.max(initial=0) or 1)

@@ -1,0 +1,61 @@
+"""Where an automatic lasso path begins: the least l1 that holds every penalised coefficient."""
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, to_host
+from jaxlogreg._data.inputs import PerRow
+from jaxlogreg._data.reading import Data
+from jaxlogreg._engine.coordinates.standardize import median_basis
+from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.optimum import absent
+from jaxlogreg._engine.penalties.bounded import Bounded
+from jaxlogreg._engine.problem import Problem
+from jaxlogreg.fitting import _ordinary
+from jaxlogreg.fitting._fit import fit_quietly
+from jaxlogreg.fitting._options import Options
+from jaxlogreg.model._products import times
+
+
+def least_l1(problem: Problem, data: Data, rows: Rows, options: Options) -> float:
+    """Return the multiple of the problem's l1 that matches the loss's steepest slope at rest."""
+    assert problem.kinks is not None
+    strength = problem.kinks.strength[1:]
+    lower, upper = np.full((2, len(strength)), [[-np.inf], [np.inf]])
+    if isinstance(problem.kinks, Bounded):
+        lower, upper = problem.kinks.lower[1:], problem.kinks.upper[1:]
+    intercept, coef = _at_rest(data, rows, options, strength == 0, lower, upper)
+
+    problem = absent.left_out(problem, data.has_weight)
+    source = absent.renumbered(data.source, problem.is_present)
+    if problem.is_present is not None:
+        intercept, coef = intercept[problem.is_present], coef[:, problem.is_present]
+    with _ordinary.solving():
+        basis = median_basis(source, problem, problem.fit_intercept)
+        query = Gradient(basis, problem.likelihood, basis.from_raw(intercept, coef).ravel())
+        slopes = source.sum(query).gradient.reshape(len(basis.scale), -1)[1:].T / basis.scale[1:]
+        is_blocked = np.where(slopes > 0, lower >= coef.T, upper <= coef.T)
+        return float(
+            np.max(np.abs(slopes) / strength, where=~is_blocked & (strength > 0), initial=0)
+        )
+
+
+def _at_rest(
+    data: Data, rows: Rows, options: Options, is_forced: Array, lower: Array, upper: Array
+) -> tuple[Array, Array]:
+    """Return the fit of the unpenalised columns, with the others as near 0 as they may be."""
+    X, y, weight, offset = rows
+    held, forced = np.clip(0, lower, upper) * ~is_forced, np.flatnonzero(is_forced)
+    n_classes, has_offset = len(data.classes), data.columns.has_offset
+    if held.any() and n_classes == 2:  # A number added to all of K logits changes nothing.
+        offset, has_offset = offset + times(X, held), True
+    own = Options(fit_intercept=options.fit_intercept, n_classes=n_classes)
+    columns: Array = np.zeros((len(y), 1))
+    if len(forced):
+        own, columns = own._replace(bounds=(lower[forced], upper[forced])), to_host(X[:, forced])
+    else:
+        own = own._replace(l2=1.0)
+    model, _ = fit_quietly(columns, PerRow(y, weight, offset if has_offset else None), own)
+    coef = np.multiply.outer(held, np.ones(np.shape(model.intercept)))
+    coef[forced] = model.coef[: len(forced)]
+    return model.intercept, coef

@@ -1,0 +1,196 @@
+"""A drop-in for scikit-learn's `LogisticRegressionCV`, on the code for paths."""
+
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import check_cv
+from sklearn.utils.class_weight import compute_class_weight
+
+from jaxlogreg._common.precision import float64, usual_promotion
+from jaxlogreg._common.wording import require_flag
+from jaxlogreg._data import tables
+from jaxlogreg._data.inputs import PerRow, TableLike
+from jaxlogreg._data.labels.target import ClassWeight
+from jaxlogreg._engine.sources.placement import with_room
+from jaxlogreg.fitting._options import Options
+from jaxlogreg.paths._cross_validation import CrossValidation
+from jaxlogreg.paths._folds import FoldsLike
+from jaxlogreg.paths._grids import Grid
+from jaxlogreg.sklearn._estimator import LogisticRegression, row_weights
+
+
+class LogisticRegressionCV(LogisticRegression):
+    """Logistic regression that chooses C and `l1_ratio` by cross-validation, like scikit-learn's.
+
+    The parameters and attributes are those there. Every fold has the same C, and every fit is the
+    exact optimum, so `tol` and `max_iter` have no effect. By default the score is the accuracy, and
+    the attributes have scikit-learn's legacy shapes.
+    """
+
+    __module__ = "jaxlogreg.sklearn"
+
+    def __init__(
+        self,
+        *,
+        Cs: int | ArrayLike = 10,
+        l1_ratios: Sequence[float] | None = None,
+        fit_intercept: bool = True,
+        cv: FoldsLike | None = None,
+        dual: bool = False,
+        penalty: str = "deprecated",
+        scoring: str | Callable[..., float] | None = None,
+        solver: str = "lbfgs",
+        tol: float = 1e-4,
+        max_iter: int = 100,
+        class_weight: ClassWeight | None = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        refit: bool = True,
+        intercept_scaling: float = 1.0,
+        random_state: object = None,
+        use_legacy_attributes: bool = True,
+    ) -> None:
+        self.Cs, self.l1_ratios, self.penalty = Cs, l1_ratios, penalty
+        self.cv, self.scoring, self.refit = cv, scoring, refit
+        self.fit_intercept, self.intercept_scaling = fit_intercept, intercept_scaling
+        self.class_weight, self.use_legacy_attributes = class_weight, use_legacy_attributes
+        self.solver, self.dual, self.tol, self.max_iter = solver, dual, tol, max_iter
+        self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
+
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit every fold at every penalty, keep the best, and return the estimator."""
+        require_flag("refit", self.refit)
+        require_flag("use_legacy_attributes", self.use_legacy_attributes)
+        Cs, ratios = self._candidates()
+        features, y = self._validated(X, y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has only one class, {self.classes_[0]}. A fit needs two.")
+        given = None if sample_weight is None else row_weights(sample_weight, len(y))
+        by_class = compute_class_weight(
+            self.class_weight, classes=self.classes_, y=y, sample_weight=given
+        )
+        weight = by_class[codes] * (1 if given is None else given)
+        folds = list(check_cv(self.cv, y, classifier=True).split(features, y))
+
+        rows = self._with_constant(features, len(self.classes_)), codes, weight
+        fitted = [self._path(*rows, folds, Cs, ratio) for ratio in ratios]
+        # Its axes are the whole data and then each fold, ratios, Cs, logits, and coefficients.
+        estimates = np.stack([estimates for estimates, _ in fitted], axis=1)
+        scores = np.empty((len(folds), len(ratios), len(Cs)))
+        for k, (_, test) in enumerate(folds):
+            held_out = features[test], codes[test], None if given is None else given[test]
+            scores[k] = self._scores(estimates[1 + k], *held_out)
+        if self.refit:
+            c, r = np.unravel_index(scores.sum(axis=0).T.argmax(), (len(Cs), len(ratios)))
+            best = estimates[0, r, c]
+        else:
+            flat = scores.transpose(0, 2, 1).reshape(len(folds), -1).argmax(axis=1)
+            c, r = np.unravel_index(flat, (len(Cs), len(ratios)))
+            best = estimates[1 + np.arange(len(folds)), r, c].mean(axis=0)
+        self.coef_, self.intercept_ = best[:, :-1].copy(), best[:, -1].copy()
+        self.Cs_, self.l1_ratios_ = Cs, np.array([None] if self.l1_ratios is None else ratios)
+        self.C_: Any = float(Cs[c].mean())
+        self.l1_ratio_: Any = float(ratios[r].mean())
+        self.scores_: Any = scores
+        self.coefs_paths_: Any = estimates[1:] if self.fit_intercept else estimates[1:, ..., :-1]
+        self.n_iter_ = np.broadcast_to([steps for _, steps in fitted], scores.shape).copy()
+        if self.use_legacy_attributes:
+            self._in_legacy_shapes()
+        return self
+
+    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the score by `scoring`."""
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return get_scorer(self.scoring or "accuracy")(self, X, y, **weights)
+
+    def _candidates(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values of C and of `l1_ratio`."""
+        Cs = np.array(self.Cs, float)
+        if isinstance(self.Cs, Integral):
+            Cs = np.logspace(-4, 4, max(int(Cs), 0))
+        if Cs.ndim != 1 or not len(Cs) or not (Cs > 0).all():
+            raise ValueError(f"Cs is {self.Cs!r}. Pass how many to try, or values above 0.")
+        if self.penalty not in ("deprecated", "elasticnet", "l1", "l2"):
+            raise ValueError(f"penalty is {self.penalty!r}. Pass 'l1', 'l2' or 'elasticnet'.")
+        if self.l1_ratios is None and self.penalty != "elasticnet":
+            return Cs, np.array([float(self.penalty == "l1")])
+        ratios = np.array(self.l1_ratios, float)
+        if ratios.ndim != 1 or not len(ratios) or not ((ratios >= 0) & (ratios <= 1)).all():
+            raise ValueError(f"l1_ratios is {self.l1_ratios!r}. Pass numbers between 0 and 1.")
+        if self.penalty in ("l1", "l2") and (ratios != (self.penalty == "l1")).any():
+            raise ValueError(f"penalty={self.penalty!r} contradicts l1_ratios. Set only one.")
+        return Cs, ratios
+
+    @float64()
+    @usual_promotion()
+    def _path(
+        self,
+        X: Any,
+        codes: np.ndarray,
+        weight: np.ndarray,
+        folds: list[tuple[np.ndarray, np.ndarray]],
+        Cs: np.ndarray,
+        ratio: float,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the estimates of the whole data and of each fold, and the steps of the former."""
+        options = Options(
+            l2=1.0,
+            fit_intercept=self.fit_intercept and not self._has_constant,
+            n_classes=len(self.classes_) if len(self.classes_) > 2 else None,
+        )
+        table = tables.read(X, PerRow(codes, weight), options.reading._replace(may_stay=False))
+        strongest_first = np.argsort(Cs)
+        grid = Grid(ratio / Cs[strongest_first], (1 - ratio) / Cs[strongest_first], ())
+
+        def fitted() -> tuple[np.ndarray, np.ndarray]:
+            # The held-out rows are scored here, so the path has none of its own.
+            pairs = [(train, train) for train, _ in folds]
+            fits = CrossValidation(table, options, pairs, as_estimator=True)
+            models, given_order = fits.along(grid).models, np.argsort(strongest_first)
+            sets = [[(model.intercept, model.coef) for model in models], *fits.fold_estimates]
+            joined = [[np.column_stack(self._as_attributes(*fit)) for fit in own] for own in sets]
+            steps = np.array([max(model.n_iter, 1) for model in models], np.int32)
+            return np.array(joined)[:, given_order], steps[given_order]
+
+        return with_room(X, fitted)
+
+    def _scores(
+        self, estimates: np.ndarray, X: Any, codes: np.ndarray, weight: np.ndarray | None
+    ) -> np.ndarray:
+        """Return one fold's score at each ratio and C."""
+        each = estimates.reshape(-1, *estimates.shape[2:])
+        if self.scoring not in (None, "accuracy", "neg_log_loss"):
+            scorer, candidate = get_scorer(self.scoring), LogisticRegression()
+            candidate.classes_, scores = self.classes_, []
+            weights = {} if weight is None else {"sample_weight": weight}
+            for own in each:
+                candidate.coef_, candidate.intercept_ = own[:, :-1], own[:, -1]
+                scores.append(scorer(candidate, X, self.classes_[codes], **weights))
+            return np.reshape(scores, estimates.shape[:2])
+        # A scorer would take longer to check its arguments than these fits take.
+        flat = each.reshape(-1, each.shape[-1])
+        logits = (X @ flat[:, :-1].T + flat[:, -1]).reshape(len(codes), *each.shape[:2])
+        if logits.shape[2] == 1:
+            logits = np.concatenate([0 * logits, logits], axis=2)
+        if self.scoring == "neg_log_loss":
+            log_proba = special.log_softmax(logits, axis=2)[np.arange(len(codes)), :, codes]
+            by_row = np.maximum(log_proba, np.log(np.finfo(float).eps))
+        else:
+            by_row = logits.argmax(axis=2) == codes[:, None]
+        return np.average(by_row, axis=0, weights=weight).reshape(estimates.shape[:2])
+
+    def _in_legacy_shapes(self) -> None:
+        """Repeat the attributes for each logit, with C before the ratio, and that only if given."""
+        named = self.classes_[1:] if len(self.classes_) == 2 else self.classes_
+        ratio = None if self.l1_ratios is None and self.refit else self.l1_ratio_
+        self.C_, self.l1_ratio_ = np.full(len(named), self.C_), np.array([ratio] * len(named))
+        parts = [part.swapaxes(1, 2) for part in (self.scores_, self.coefs_paths_, self.n_iter_)]
+        scores, paths, n_iter = (p[:, :, 0] if self.l1_ratios is None else p for p in parts)
+        self.scores_, self.n_iter_ = dict.fromkeys(named, scores), n_iter[None]
+        self.coefs_paths_ = {name: paths[..., k, :] for k, name in enumerate(named)}

@@ -1,0 +1,190 @@
+"""Bounds, held to the optimality conditions and to SciPy's bounded optimiser."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, sparse
+from scipy.special import expit, softmax
+from support import QUASI_X, QUASI_Y, classes_sample, sample, sharded, slow, slow_except
+
+import jaxlogreg as jlr
+from jaxlogreg.testing import reals
+
+
+def assert_optimal(model, X, y, lower, upper, l1=0.0, l2=0.0, tolerance=1e-7):
+    """No coefficient can move downhill within its bounds. Near one, it is exactly on it."""
+    coef = np.asarray(model.coef).reshape(X.shape[1], -1).T
+    logits = X @ coef.T + np.asarray(model.intercept)
+    residual = expit(logits) - y[:, None]
+    if len(coef) > 1:
+        residual = softmax(logits, axis=1) - np.eye(len(coef))[y]
+    X = X - X.mean(axis=0)
+    slope, size = residual.T @ X + l2 * coef, abs(residual.T) @ abs(X) + 1e-300
+    up, down = slope + np.where(coef >= 0, l1, -l1), slope - np.where(coef <= 0, l1, -l1)
+    assert ((lower <= coef) & (coef <= upper)).all()
+    assert (np.where(coef < upper, -up, 0) / size).max() < tolerance
+    assert (np.where(coef > lower, down, 0) / size).max() < tolerance
+    assert (abs(residual.sum(axis=0)) < tolerance * abs(residual).sum()).all()
+
+
+@settings(max_examples=150)
+@given(
+    reals((2, 5), 1),
+    st.lists(st.booleans(), min_size=10, max_size=10),
+    st.sampled_from([(0, 0), (0, 2), (3, 0), (1, 1)]),
+    st.sampled_from([2, 3]),
+    st.sampled_from(["auto", "newton", "lbfgs"]),
+)
+def test_any_box_gives_the_optimum(sides, is_open, penalties, classes, solver):
+    (X, y), units = classes_sample(80, 5, classes), np.array([1, 1e-3, 7, 1e4, 0.3])
+    lower, upper = np.where(np.reshape(is_open, (2, 5)), [[-np.inf], [np.inf]], np.sort(sides, 0))
+    l1, l2 = (0, 0.1) if classes > 2 and not any(penalties) else penalties
+    X, options = (X + 2) * units, {"l1": l1 * units, "l2": l2 * units**2}
+    model = jlr.fit(X, y, bounds=(lower / units, upper / units), solver=solver, **options)
+    assert_optimal(model, X, y, lower / units, upper / units, **options)
+
+
+SOURCES = {
+    "sparse": lambda X, y: (sparse.csr_array(X), y),
+    "stream": lambda X, y: (jlr.Stream(lambda: [(X[:50], y[:50]), (X[50:], y[50:])]),),
+    "sharded": lambda X, y: (sharded(X), y),
+}
+
+
+@pytest.mark.parametrize("source", slow_except(0, 1, of=SOURCES))
+def test_every_source_keeps_to_them(source):
+    X, y = sample()
+    X = np.c_[X, np.zeros(120)]
+    assert_optimal(jlr.fit(*SOURCES[source](X, y), l2=1, bounds=(0.1, 0.7)), X, y, 0.1, 0.7, l2=1)
+
+
+@pytest.mark.parametrize("shape", [(40_000, 20), (60, 900), (1500, 300)])
+@pytest.mark.parametrize("options", [{"l2": 1}, {"l1": 2}])
+@pytest.mark.parametrize("bounds", [(0, np.inf), (-0.03, 0.1), (0.01, np.inf)])
+def test_tall_and_wide_tables(shape, options, bounds):
+    X, y = sample(*shape)
+    assert_optimal(
+        jlr.fit(X, y, bounds=bounds, **options), X, y, *bounds, tolerance=1e-6, **options
+    )
+
+
+def test_they_are_in_the_caller_s_units_and_go_by_name(tmp_path):
+    X, y = sample()
+    table = pl.DataFrame(
+        {"a": 100 * X[:, 0], "b": X[:, 1], "site": np.where(X[:, 2] > 0, "u", "v")}
+    )
+    model = jlr.fit(table, y, l2=1, standardize=True, bounds=({"b": 0}, {"a": 0.003, "site": None}))
+    assert model.coef[:2].tolist() == [0.003, 0]
+    model.save(tmp_path / "model.json")
+    assert jlr.load(tmp_path / "model.json").at_bounds == model.at_bounds == ("a", "b")
+
+
+@pytest.mark.parametrize("bounds", [(None, 3), (-20, 20), (None, 25)])
+def test_a_blocked_direction_is_not_separation(bounds):
+    assert jlr.fit(QUASI_X, QUASI_Y, bounds=bounds).coef.tolist() == [bounds[1]]
+    X, _ = sample(60, 1)
+    assert jlr.fit(X, X[:, 0] > 0, bounds=bounds).coef.tolist() == [bounds[1]]
+
+
+def test_an_open_direction_still_is():
+    with pytest.raises(jlr.SeparationError):
+        jlr.fit(QUASI_X, QUASI_Y, bounds=(0, None))
+
+
+@pytest.mark.parametrize("bounds", [(0, np.inf), (0, 0.4), (-5, 5)])
+def test_a_bounded_column_is_never_aliased(bounds):
+    X, y = sample()
+    X = np.c_[X, X[:, 0], np.ones(120)]
+    model = jlr.fit(X, y, bounds=bounds)
+    assert not model.aliased
+    assert_optimal(model, X, y, *bounds)
+
+
+def test_firth_s_penalty_and_a_loss_of_one_s_own():
+    X, y = sample(40)
+    A = np.c_[np.ones(40), X]
+
+    def penalised(theta):
+        p = expit(A @ theta)
+        information = A.T * (p * (1 - p)) @ A
+        return -np.log(np.where(y, p, 1 - p)).sum() - np.linalg.slogdet(information)[1] / 2
+
+    box = [(None, None)] + [(0, 0.8)] * 3
+    want = optimize.minimize(penalised, np.zeros(4), bounds=box, tol=1e-14).x[1:]
+    np.testing.assert_allclose(jlr.fit(X, y, firth=True, bounds=(0, 0.8)).coef, want, atol=1e-5)
+    own = jlr.fit(X, y, loss=lambda z, y: jnp.logaddexp(0, z) - y * z, bounds=(0, 0.8))
+    assert_optimal(own, X, y, 0, 0.8)
+
+
+@pytest.mark.parametrize(
+    ("classes", "l1", "l2"), slow_except(0, of=[(2, 0, 0), (2, 1, 1), (3, 0, 1)])
+)
+def test_a_held_coefficient_has_the_derivative_of_its_bound(x64, classes, l1, l2):
+    X, y = classes_sample(classes=classes)
+    X += 3
+
+    def results(sides):
+        model = jlr.fit(X, y, l1=l1, l2=l2, bounds=(sides[0], sides[1]))
+        return jnp.concatenate(
+            [jnp.ravel(part) for part in (model.coef, model.intercept, model.nll)]
+        )
+
+    sides = np.array([-0.25, 0.3])
+    found, slopes = results(sides), jax.jit(jax.jacrev(results))(sides)
+    want = [(results(sides + step) - results(sides - step)) / 2e-4 for step in 1e-4 * np.eye(2)]
+    np.testing.assert_allclose(slopes.T, want, atol=1e-4)
+    is_held = np.asarray(found)[:, None] == sides
+    assert is_held.any()
+    np.testing.assert_allclose(
+        slopes[is_held.any(axis=1)], is_held[is_held.any(axis=1)], atol=1e-12
+    )
+
+
+@slow
+def test_lanes_in_float32_have_their_own_bounds_and_statuses():
+    (X, y), uppers = sample(), np.float32([0.3, 5, -1, np.nan])
+    with jax.enable_x64(False):
+        models = jax.jit(jax.vmap(lambda upper: jlr.fit(X, y, bounds=(0, upper))))(uppers)
+        separated = jax.jit(lambda X: jlr.fit(X, QUASI_Y, bounds=(0, None)))(QUASI_X)
+    assert models.status.tolist() == [jlr.Status.CONVERGED] * 2 + [jlr.Status.BAD_PENALTY] * 2
+    assert models.coef[0, 0] == uppers[0]
+    assert_optimal(jax.tree.map(lambda leaf: leaf[1], models), X, y, 0, 5, tolerance=1e-5)
+    assert separated.status == jlr.Status.SEPARATED
+
+
+def test_a_summary_is_refused_only_at_a_bound():
+    X, y = sample()
+    with pytest.raises(ValueError, match="'x1' at a bound"):
+        jlr.summarize(jlr.fit(X, y, bounds=(0, None)), X, y)
+    inside, free = (jlr.summarize(jlr.fit(X, y, bounds=b), X, y) for b in ((-9, 9), None))
+    np.testing.assert_allclose(inside.se, free.se, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("classes", "bounds", "message"),
+    [
+        (2, 0, "not a pair"),
+        (2, ([0, 2, 0], 1), r"\(2, 1\) for column 'x1'"),
+        (2, (np.nan, None), "no number lies between"),
+        (2, ([0, 0], None), r"the lower bound has shape \(2,\)"),
+        (2, (None, {"age": 1}), "names 'age', which X does not have"),
+        (3, ({"x2": 0}, None), "'x2' has a bound and no penalty"),
+    ],
+)
+def test_bad_bounds_are_refused(classes, bounds, message):
+    with pytest.raises(ValueError, match=message):
+        jlr.fit(*classes_sample(classes=classes), bounds=bounds)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("lower", [0, 0.1])
+def test_a_bounded_path_begins_where_every_coefficient_rests(classes, lower):
+    X, y = classes_sample(classes=classes)
+    path = jlr.fit_path(X, y, bounds=(lower, 0.5), standardize=False, cv=2)
+    assert (path.coef[0] == lower).all()
+    assert (path.coef[1] > lower).any()
+    assert_optimal(path.models[60], X, y, lower, 0.5, l1=path.l1[60])

@@ -1,0 +1,141 @@
+"""Laplace's approximation, held to autodiff of the textbook, to quadrature and to refitting."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import integrate, linalg, sparse, special, stats
+from support import classes_sample, sample
+
+import jaxlogreg as jlr
+from jaxlogreg import core
+from jaxlogreg.testing import reals
+
+pytestmark = pytest.mark.usefixtures("x64")
+nll, gradient, hessian = (
+    jax.jit(lambda *a, w, o, f=f: f(*a, sample_weight=w, offset=o))
+    for f in (core.nll, jax.grad(core.nll), jax.hessian(core.nll))
+)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([(2, 3), (2, 40), (3, 3), (3, 40)]),
+    reals(30, 1),
+    st.sampled_from([0.0, 0.3]),
+    st.booleans(),
+)
+def test_it_is_the_gaussian_of_the_textbook_s_hessian(shape, noise, first_l2, is_sparse):
+    (K, d), w = shape, 1.5 + noise
+    (X, y), l2 = classes_sample(30, d, K), np.r_[first_l2, np.linspace(0.5, 2, d - 1)]
+    X, w[0], new = X + 1, 0, np.cos(np.arange(2 * d)).reshape(2, d)
+    offset = noise if K == 2 else np.outer(noise, [1, 0, -2])
+    data = sparse.csr_array(X) if is_sparse else X, y
+    model = jlr.fit(*data, l2=l2, sample_weight=w, offset=offset)
+    found = jlr.laplace(model, *data, sample_weight=w, offset=offset)
+
+    m = 1 if K == 2 else K
+    A, theta = np.c_[np.ones(30), X], np.concatenate([[model.intercept], model.coef])
+    level = linalg.null_space(np.ones((1, K))) if K > 2 else np.ones((1, 1))
+    T = linalg.block_diag(*[np.eye(m) if ridge else level for ridge in np.r_[0, l2]])
+    ridge = np.r_[0, l2].repeat(m)
+
+    def precision(w):
+        H = np.reshape(hessian(theta, A, y, w=w, o=offset), (theta.size, -1))
+        return T.T @ (H + np.diag(ridge)) @ T
+
+    covariance = (T @ np.linalg.inv(precision(w)) @ T.T).reshape(d + 1, m, d + 1, m)
+    rows = np.c_[np.ones(2), new]
+    want = np.einsum("ia,akbl,ib->ikl", rows, covariance, rows).squeeze()
+    np.testing.assert_allclose(found.logit_variance(new), want, rtol=1e-8, atol=1e-10)
+
+    is_ridged = ridge > 0
+    prior = stats.norm.logpdf(theta.ravel()[is_ridged], 0, ridge[is_ridged] ** -0.5).sum()
+    volume = (T.shape[1] * np.log(2 * np.pi) - np.linalg.slogdet(precision(w))[1]) / 2
+    want = prior + volume - nll(theta, A, y, w=w, o=offset)
+    assert found.log_evidence == pytest.approx(float(want), rel=1e-9)
+
+    for i in (0, 7):
+        without = w * (np.arange(30) != i)
+        slope = np.ravel(gradient(theta, A, y, w=without, o=offset)) + ridge * theta.ravel()
+        step = T @ np.linalg.solve(precision(without), T.T @ slope)
+        want = A[i] @ (theta - step.reshape(theta.shape)) + offset[i]
+        np.testing.assert_allclose(found.loo_logits[i], want, atol=1e-5)
+    want = core.nll(jnp.zeros_like(theta), A, y, sample_weight=w, offset=found.loo_logits) / w.sum()
+    assert found.loo_loss == pytest.approx(float(want))
+
+
+def test_leaving_out_by_a_step_is_near_refitting():
+    X, y = sample(150, 6)
+    refits = [jlr.fit(X, y, l2=1, sample_weight=np.arange(150) != i) for i in range(150)]
+    want = -np.mean([m.predict_log_proba(X[[i]])[0, y[i]] for i, m in enumerate(refits)])
+    assert jlr.laplace(jlr.fit(X, y, l2=1), X, y).loo_loss == pytest.approx(want, rel=3e-3)
+
+
+def test_probabilities_are_averaged_however_wide_the_gaussian():
+    X, y = sample(30)
+    model, new = jlr.fit(X, y), np.outer([0.1, 2, 5, 300], [1, 1, 0])
+    found = jlr.laplace(model, X, y)
+    means, variances = model.decision_function(new), found.logit_variance(new)
+    for p, mean, variance in zip(found.predict_proba(new), means, variances, strict=True):
+        density = stats.norm(mean, variance**0.5)
+        limits = density.ppf([1e-14, 1 - 1e-14])
+        want = integrate.quad(lambda z, f=density: special.expit(z) * f.pdf(z), *limits, points=[0])
+        np.testing.assert_allclose(p, [1 - want[0], want[0]], atol=1e-6)
+
+
+def test_so_are_those_of_many_classes():
+    X, y = classes_sample(30, 3, 4)
+    model, new = jlr.fit(X, y, l2=0.3), 3 * X[:1]
+    found = jlr.laplace(model, X, y)
+    mean, variance = model.decision_function(new)[0], found.logit_variance(new)[0]
+    draws = np.random.default_rng(0).multivariate_normal(mean, variance, 1_000_000)
+    want = special.softmax(draws, axis=1).mean(axis=0)
+    np.testing.assert_allclose(found.predict_proba(new)[0], want, atol=2e-3)
+
+
+def test_frames_streams_and_saved_models(tmp_path):
+    X, y = sample()
+    table = pl.DataFrame({"a": [None, *X[1:, 0]], "b": 50 * X[:, 1], "y": y})
+    jlr.fit(table, "y", l2=3, standardize=True, missing="drop").save(tmp_path / "model.json")
+    found = jlr.laplace(jlr.load(tmp_path / "model.json"), table)
+    X, y = X[1:, :2] / X[1:, :2].std(axis=0), y[1:]
+    stream = jlr.Stream(lambda: [(X[:50], y[:50]), (X[50:], y[50:])])
+    want = jlr.laplace(jlr.fit(X, y, l2=3), stream)
+    np.testing.assert_allclose(found.loo_logits, [np.nan, *want.loo_logits], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"l1": 1}, "lasso"),
+        ({"bounds": (-9, 9)}, "has bounds"),
+        ({"loss": lambda z, y: (z - y) ** 2}, "own loss"),
+        ({"firth": True}, "Firth"),
+        ({"sample_weight": np.full(120, 2)}, "not the data"),
+    ],
+)
+def test_other_fits_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jlr.laplace(jlr.fit(*sample(), **options), *sample())
+
+
+def test_too_large_a_problem_is_refused():
+    X, y = sparse.eye_array(12_000, format="csr"), np.arange(12_000) % 2
+    with pytest.raises(ValueError, match="too many for Laplace"):
+        jlr.fit_path(X, y, cv="loo")
+
+
+@pytest.mark.parametrize(("d", "classes"), [(4, 2), (200, 2), (4, 3)])
+def test_a_path_chooses_its_ridge_this_way(d, classes):
+    X, y = classes_sample(60, d, classes)
+    path = jlr.fit_path(X, y, cv="loo", penalty_factor={"x0": 0})
+    assert not path.l1.any()
+    for k in (path.best_index, 70):
+        assert path.cv_loss[k] == pytest.approx(jlr.laplace(path.models[k], X, y).loo_loss)
+    assert path.l2[path.one_se_index] >= path.l2[path.best_index]
+    with pytest.raises(ValueError, match="smooth penalty"):
+        jlr.fit_path(X, y, l1="auto", cv="loo")

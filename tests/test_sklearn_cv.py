@@ -1,0 +1,49 @@
+"""`LogisticRegressionCV` against scikit-learn's own."""
+
+import warnings
+
+import numpy as np
+import pytest
+from support import classes_sample, slow
+
+pytest.importorskip("sklearn")
+from sklearn import linear_model
+from sklearn.utils.estimator_checks import check_estimator
+
+from jaxlogreg.sklearn import LogisticRegressionCV
+
+CASES = [
+    (2, {}),
+    (3, {"scoring": "neg_log_loss", "use_legacy_attributes": False}),
+    (2, {"scoring": "roc_auc", "class_weight": "balanced", "refit": False}),
+    (3, {"scoring": "neg_log_loss", "fit_intercept": False, "l1_ratios": [0]}),
+    (2, {"scoring": "neg_log_loss", "l1_ratios": [0.3, 1], "solver": "saga"}),
+    (2, {"scoring": "neg_log_loss", "solver": "liblinear", "penalty": "l1"}),
+]
+
+
+@pytest.mark.parametrize(("classes", "options"), CASES)
+def test_it_gives_scikit_learn_s_answers(classes, options):
+    X, y = classes_sample(90, 5, classes)
+    y, weight = np.array(list("abc"))[y], 1 + np.arange(90) % 3
+    options = {"Cs": [3, 0.1, 0.5], "cv": 3, "solver": "newton-cg"} | options
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        theirs = linear_model.LogisticRegressionCV(tol=1e-10, max_iter=10_000, **options)
+        theirs.fit(X, y, sample_weight=weight)
+    ours = LogisticRegressionCV(**options).fit(X, y, sample_weight=weight)
+    for name in ("C_", "Cs_", "coef_", "intercept_", "scores_", "coefs_paths_"):
+        got, want = getattr(ours, name), getattr(theirs, name)
+        if isinstance(want, dict):
+            assert list(got) == list(want)
+            got, want = (list(each.values()) for each in (got, want))
+        assert np.shape(got) == np.shape(want), name
+        np.testing.assert_allclose(got, want, atol=1e-5, err_msg=name)
+    assert np.shape(ours.n_iter_) == np.shape(theirs.n_iter_)
+    assert ours.score(X, y) == pytest.approx(theirs.score(X, y), abs=1e-5)
+
+
+@slow
+def test_it_passes_scikit_learn_s_checks():
+    results = check_estimator(LogisticRegressionCV(Cs=3, cv=3), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 50

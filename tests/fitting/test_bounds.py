@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,6 +73,7 @@ def test_tall_and_wide_tables(shape, options, bounds):
 
 def test_they_are_in_the_caller_s_units_and_go_by_name(tmp_path):
     X, y = sample()
+    pl = pytest.importorskip("polars")
     table = pl.DataFrame(
         {"a": 100 * X[:, 0], "b": X[:, 1], "site": np.where(X[:, 2] > 0, "u", "v")}
     )

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -99,6 +98,7 @@ def test_so_are_those_of_many_classes():
 
 def test_frames_streams_and_saved_models(tmp_path):
     X, y = sample()
+    pl = pytest.importorskip("polars")
     table = pl.DataFrame({"a": [None, *X[1:, 0]], "b": 50 * X[:, 1], "y": y})
     jlr.fit(table, "y", l2=3, standardize=True, missing="drop").save(tmp_path / "model.json")
     found = jlr.laplace(jlr.load(tmp_path / "model.json"), table)

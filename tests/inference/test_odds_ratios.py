@@ -1,11 +1,11 @@
 """Odds ratios between values, held to the coefficients of models that are coded to show them."""
 
 import numpy as np
-import polars as pl
 import pytest
 
 import jaxlogreg as jlr
 
+pl = pytest.importorskip("polars")
 TABLE = pl.read_csv("examples/anes96.csv").with_columns(
     degree=pl.when(pl.col("educ") > 5).then(pl.lit("yes")).otherwise(pl.lit("no")),
     side=pl.col("PID") // 3,

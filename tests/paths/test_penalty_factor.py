@@ -1,7 +1,6 @@
 """Factors on each column's penalty, along a path."""
 
 import numpy as np
-import polars as pl
 import pytest
 from support import classes_sample, sample
 
@@ -20,6 +19,7 @@ def test_a_path_begins_with_the_forced_columns_alone(classes):
 
 def test_a_categorical_that_is_forced_in_keeps_its_reference():
     X, y = sample()
+    pl = pytest.importorskip("polars")
     table = pl.DataFrame({"a": X[:, 0], "site": np.where(X[:, 1] > 0, "u", "v"), "b": X[:, 2]})
     first = jlr.fit_path(table, y, penalty_factor={"site": 0}).models[0]
     assert first.feature_names == ("a", "site[v]", "b")

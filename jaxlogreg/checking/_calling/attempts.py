@@ -56,7 +56,9 @@ class Attempt:
         if abs(rolled - self.value) < 1e-9 * abs(same - self.value):
             return Soundness.BROADCASTS
         rounding = UNSEEN * abs(self._change_with_logits(self.y))
-        if not rounding > 0:
+        # A loss is straight in its labels, so this tells when those were taken for parameters.
+        nothing, opposite = (self._loss(k * self.coef, self.X, self.y) for k in (0, -1))
+        if not rounding > 0 or abs(self.value + opposite - 2 * nothing) <= rounding:
             return Soundness.RUNS
         if self.form.classes == 1:
             # A softmax that is given one logit for each row is level or straight along this line.

@@ -5,6 +5,7 @@ If row i has the slope g and the Hessian B in those, and their posterior varianc
 Newton step without the row moves them by V (I - B V)^-1 g (Pregibon, 1981).
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ import numpy as np
 from scipy import linalg, sparse, special
 
 from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.policy import MOST_PARAMETERS
+from jaxlogreg._engine.policy import LARGE_FACTOR, MOST_PARAMETERS
 from jaxlogreg._engine.sources.source import Resident, Source
 
 MOST_ENTRIES = 2**28  # Of the rows, which are kept in float64: 2 GiB.
@@ -132,7 +134,9 @@ class Gaussian:
         ridge = np.tile(np.arange(p) >= space.n_flat, m) * strength
         hessian = self._hessian().reshape(m * p, m * p)
         hessian[np.diag_indices(m * p)] += ridge
-        covariance, log_determinant = _inverse(hessian)
+        # SciPy and NumPy each have a BLAS, and the threads of one would wait for the other's.
+        with quiet_blas if m * p <= LARGE_FACTOR else contextlib.nullcontext():
+            covariance, log_determinant = _inverse(hessian)
         self._covariance = covariance.reshape(m, p, m * p).transpose(1, 0, 2).reshape(p, -1)
         # What turns the objective at the optimum into the logarithm of the evidence.
         flat_part = m * space.n_flat * np.log(2 * np.pi)

@@ -127,7 +127,8 @@ def _run(
     state, history = iterate(solver, evaluate, progress.begin(solver.init), progress.history, limit)
     end = progress.after(state, history)
     if precision == "search":
-        point, value, step = cast((end.point, end.value, end.step), np.float64)
+        point = task.objective.allowed(end.point)  # Bounds were rounded too.
+        point, value, step = cast((point, end.value, end.step), np.float64)
         # Where float32 could not even begin, the point keeps all its digits.
         end = end._replace(
             point=select(state.value < np.inf, point, given.point), value=value, step=step

@@ -108,9 +108,9 @@ class Objective(NamedTuple):
         return intercept - matmul(self.basis.centre, held - coef), held
 
     def allowed(self, point: Array) -> Array:
-        """Return the nearest point within any bounds."""
+        """Return the nearest point within any bounds, and on those that it misses by rounding."""
         kinks = self.point_kinks if isinstance(self.kinks, Bounded) else None
-        return point if kinks is None else kinks.allowed(point).astype(point.dtype)
+        return point if kinks is None else kinks.allowed(point)
 
     def from_raw(self, intercept: Array, coef: Array) -> Array:
         return self.basis.from_raw(intercept, coef).ravel() * self.free

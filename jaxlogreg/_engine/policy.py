@@ -102,8 +102,9 @@ class Request(NamedTuple):
 
     Attributes:
         solver: "auto", "newton" or "lbfgs"; or "optimizer" for the caller's own.
+        has_l1: Whether the kinks are known to be more than bounds, so that most may be held at 0.
         one_l2: Whether every column has the same l2, which may be 0.
-        n_unpenalised: Columns with no penalty; None if a penalty is traced, and taken to be few.
+        n_unpenalised: Columns that nothing keeps finite; None if that is traced, and taken as few.
         has_limit: Whether the caller may stop at any step, so that each must be judged in float64.
         can_keep: Whether the likelihood's Hessians can be kept for each row.
         transformed: Whether the call is under jit, vmap or grad, so that the plan is one program.
@@ -111,6 +112,7 @@ class Request(NamedTuple):
 
     solver: str = "auto"
     has_kinks: bool = False
+    has_l1: bool = False
     one_l2: bool = False
     n_unpenalised: int | None = 0
     firth: bool = False
@@ -222,7 +224,7 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
     plan = Plan(shape, traits, request, "scaled", (), needs_hessian)
     plan = plan._replace(samples=_samples(plan))
     in_memory = traits.resident and not traits.traceable
-    if request.has_kinks and in_memory and d > FEW_COLUMNS and not needs_hessian:
+    if request.has_l1 and in_memory and d > FEW_COLUMNS and not needs_hessian:
         return plan._replace(
             precisions=("full",), working_sets=True, samples=None, steps=10 * MOST_STEPS
         )

@@ -135,7 +135,7 @@ class Options(NamedTuple):
         )
 
     def plan(self, problem: Problem, source: Source, transformed: bool = False) -> Plan:
-        l2, unpenalised = problem.l2[1:], problem.unpenalised
+        l2, kinks, unpenalised = problem.l2[1:], problem.kinks, problem.unpenalised
         one_l2 = (
             isinstance(self.l2, jax.Array) and self.l2.ndim == 0
             if has_tracer(l2)
@@ -143,9 +143,10 @@ class Options(NamedTuple):
         )
         request = Request(
             solver=self.solver if isinstance(self.solver, str) else "optimizer",
-            has_kinks=problem.kinks is not None,
+            has_kinks=kinks is not None,
+            has_l1=not (kinks is None or transformed) and bool(kinks.strength.any()),
             one_l2=one_l2 and not (transformed and self.standardize),
-            n_unpenalised=None if unpenalised is None else len(unpenalised),
+            n_unpenalised=None if unpenalised is None else int((~problem.stays_finite[1:]).sum()),
             firth=bool(self.firth),
             has_limit=problem.max_iter is not None,
             can_keep=problem.likelihood.has_compact_hessians,

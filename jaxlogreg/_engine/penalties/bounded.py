@@ -1,6 +1,7 @@
 """Bounds on the coefficients: kinks beyond which a penalty is infinite."""
 
 import dataclasses
+from types import ModuleType
 from typing import Self
 
 import numpy as np
@@ -39,12 +40,12 @@ class Bounded(Penalty):
 
     def touches(self, point: Array, before: Array | None = None) -> tuple[Array, Array]:
         """Return where a point is at its lower bound and at its upper, but for rounding."""
-        moved = 0 if before is None else absolute(before)
-        slack = ROUNDINGS * float(np.finfo(point.dtype).eps) * (absolute(point) + moved)
+        size = absolute(point) if before is None else absolute(point) + absolute(before)
+        slack = ROUNDINGS * float(np.finfo(point.dtype).eps) * size
         return point - slack <= self.lower, point + slack >= self.upper
 
     def allowed(self, point: Array, before: Array | None = None) -> Array:
-        xp, (is_low, is_high) = namespace(self, point), self.touches(point, before)
+        xp, (is_low, is_high) = self._namespace(point), self.touches(point, before)
         return xp.where(is_low, self.lower, xp.where(is_high, self.upper, point))
 
     def value(self, point: Array) -> Array:
@@ -54,7 +55,7 @@ class Bounded(Penalty):
         return self.inner.rise(before, after)
 
     def slopes(self, point: Array) -> tuple[Array, Array]:
-        xp, (is_low, is_high) = namespace(self, point), self.touches(point)
+        xp, (is_low, is_high) = self._namespace(point), self.touches(point)
         left, right = self.inner.slopes(point)
         return xp.where(is_low, -np.inf, left), xp.where(is_high, np.inf, right)
 
@@ -63,7 +64,7 @@ class Bounded(Penalty):
         return is_low | is_high | self.inner.is_kink(point)
 
     def piece(self, point: Array, heading: Array) -> Box:
-        xp, (is_low, is_high) = namespace(self, point), self.touches(point)
+        xp, (is_low, is_high) = self._namespace(point), self.touches(point)
         lower, upper = self.inner.box(point, -heading)
         return Box(
             xp.where(is_low, point, xp.maximum(lower, self.lower)),
@@ -88,3 +89,6 @@ class Bounded(Penalty):
 
     def _around(self, inner: Penalty) -> Self:
         return dataclasses.replace(self, strength=inner.strength, inner=inner)
+
+    def _namespace(self, point: Array) -> ModuleType:
+        return namespace(self.strength, self.lower, self.upper, point)

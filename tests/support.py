@@ -1,5 +1,7 @@
 """Data that several test modules use, and a reference that shares no code with the package."""
 
+import re
+
 import jax
 import mpmath
 import numpy as np
@@ -39,6 +41,10 @@ def sharded(X, spec=None):
 
 def estimates(model):
     return np.append(model.intercept, model.coef)
+
+
+def passes(model):
+    return int(re.search(r"([\d,]+) passes$", model.plan)[1].replace(",", ""))
 
 
 def distance_to_optimum(theta, X, y, sample_weight=None, offset=None, l2=0.0):

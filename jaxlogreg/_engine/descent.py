@@ -228,12 +228,12 @@ def hessians_of(plan: Plan, task: Task, dtype: np.dtype) -> Hessians:
     def movement(rows: Summable, point: Array, step: Array) -> Array:
         return objective.ask(rows, Movement, point, step)
 
-    def is_flat(rows: Summable, point: Array) -> Array:
+    def is_flat(rows: Summable, point: Array, face: Array) -> Array:
         diagonal = objective.ask(rows, HessianDiagonal, point)[1].reshape(
             len(objective.basis.scale), -1
         )
-        is_faint = (diagonal <= 100 * np.finfo(point.dtype).eps * diagonal[0]).any(axis=1)
-        return (is_faint & objective.unpenalised)[1:].any()
+        is_faint = diagonal <= 100 * np.finfo(point.dtype).eps * diagonal[0]
+        return (is_faint & face.reshape(diagonal.shape) & objective.unpenalised[:, None])[1:].any()
 
     def buy(
         offer: Offer, all_rows: Callable[[], Drawable], point: Array, face: Array, size: Array

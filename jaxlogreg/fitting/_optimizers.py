@@ -167,8 +167,8 @@ def _reported(
     objective: Objective,
     point: Array,
 ) -> tuple[Array, Array]:
-    intercept, coef = method(objective, point)
-    return absent.put_back(intercept, coef, is_present)
+    intercept, coef = absent.put_back(*method(objective, point), is_present)
+    return intercept, objective.held(coef)
 
 
 def _solver(

@@ -1,13 +1,11 @@
 """The one loop: every rung gives the same answer, and curvature is bought by cost."""
 
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
-from support import classes_sample, violation
+from support import classes_sample, passes, violation
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import policy
@@ -16,10 +14,6 @@ from jaxlogreg._engine.objective import products
 from jaxlogreg._engine.penalties.lasso import Lasso
 from jaxlogreg._engine.solver import exact, faces
 from jaxlogreg._engine.sources.source import Traits
-
-
-def passes(model):
-    return int(re.search(r"([\d,]+) passes$", model.plan)[1].replace(",", ""))
 
 
 def correlated(n, d, classes):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, sparse
 from scipy.special import expit, softmax
-from support import QUASI_X, QUASI_Y, classes_sample, sample, sharded, slow, slow_except
+from support import QUASI_X, QUASI_Y, classes_sample, passes, sample, sharded, slow, slow_except
 
 import jaxlogreg as jlr
 from jaxlogreg.testing import reals
@@ -71,6 +71,25 @@ def test_tall_and_wide_tables(shape, options, bounds):
     )
 
 
+@pytest.mark.parametrize("bounds", [(0, np.inf), (-0.2, 0.3)])
+def test_a_faint_ridge_still_settles_what_the_classes_have_in_common(bounds):
+    X, y = classes_sample(3000, 40, 4)
+    model, exact = (jlr.fit(X, y, l2=1e-6, bounds=bounds, solver=s) for s in ("lbfgs", "newton"))
+    np.testing.assert_allclose(model.coef, exact.coef, atol=1e-6)
+    sums, is_low, is_high = model.coef.sum(axis=1), *((model.coef == b).any(1) for b in bounds)
+    assert (is_low | (sums < 1e-12)).all()
+    assert (is_high | (sums > -1e-12)).all()
+    assert passes(model) < 5 * passes(jlr.fit(X, y, l2=1e-6, solver="lbfgs"))
+
+
+@pytest.mark.parametrize("options", [{"bounds": (-0.01, 0.01), "l2": 1}, {"bounds": (0, None)}])
+def test_many_held_coefficients_cost_few_passes_and_no_search_for_separation(options, monkeypatch):
+    monkeypatch.delattr("jaxlogreg.fitting._ordinary.infinite_columns")
+    X, y = sample(5000, 150)
+    X[:, 0] = 0
+    assert passes(jlr.fit(X, y, **options)) < 3 * passes(jlr.fit(X, y, l2=1))
+
+
 def test_they_are_in_the_caller_s_units_and_go_by_name(tmp_path):
     X, y = sample()
     pl = pytest.importorskip("polars")
@@ -121,14 +140,17 @@ def test_firth_s_penalty_and_a_loss_of_one_s_own():
 
 
 @pytest.mark.parametrize(
-    ("classes", "l1", "l2"), slow_except(0, of=[(2, 0, 0), (2, 1, 1), (3, 0, 1)])
+    ("classes", "l1", "l2", "solver"),
+    slow_except(
+        0, of=[(2, 0, 0, "auto"), (2, 1, 1, "auto"), (3, 0, 1, "auto"), (3, 0, 1, "lbfgs")]
+    ),
 )
-def test_a_held_coefficient_has_the_derivative_of_its_bound(x64, classes, l1, l2):
+def test_a_held_coefficient_has_the_derivative_of_its_bound(x64, classes, l1, l2, solver):
     X, y = classes_sample(classes=classes)
     X += 3
 
     def results(sides):
-        model = jlr.fit(X, y, l1=l1, l2=l2, bounds=(sides[0], sides[1]))
+        model = jlr.fit(X, y, l1=l1, l2=l2, bounds=(sides[0], sides[1]), solver=solver)
         return jnp.concatenate(
             [jnp.ravel(part) for part in (model.coef, model.intercept, model.nll)]
         )
@@ -154,6 +176,11 @@ def test_lanes_in_float32_have_their_own_bounds_and_statuses():
     assert models.coef[0, 0] == uppers[0]
     assert_optimal(jax.tree.map(lambda leaf: leaf[1], models), X, y, 0, 5, tolerance=1e-5)
     assert separated.status == jlr.Status.SEPARATED
+
+
+def test_an_absent_class_keeps_to_them_too():
+    model = jlr.fit(*classes_sample(classes=3), n_classes=4, l2=1, bounds=(0.1, 0.5))
+    assert model.coef[:, 3].tolist() == [0.1] * len(model.coef)
 
 
 def test_a_summary_is_refused_only_at_a_bound():

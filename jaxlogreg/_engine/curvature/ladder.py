@@ -48,6 +48,13 @@ class Rung(NamedTuple):
     def solve(self, vector: Array) -> Array:
         return self.curvature.solve(self.level(vector))
 
+    def on(self, face: Array) -> "Rung":
+        """Return it for steps along a face. One with kinks can be used only so."""
+        if not isinstance(self.curvature, rungs.Levelled):
+            return self
+        inner, shares = self.curvature
+        return self._replace(curvature=rungs.Levelled(inner, rungs.on_face(shares, face)))
+
     def level(self, slope: Array) -> Array:
         return self.curvature.level(slope) if isinstance(self.curvature, rungs.Levelled) else slope
 
@@ -110,7 +117,9 @@ def buy(
             hessian = plus_diagonal(hessian, (ridge + missed).ravel())
         else:
             hessian = plus_diagonal(hessian + objective.penalty_hessian(), xp.ravel(missed))
-        hessian = hessian if shares is None else rungs.with_gauge(hessian, shares)
+        if shares is not None:
+            own_shares = shares if objective.kinks is None else rungs.on_face(shares, face)
+            hessian = rungs.with_gauge(hessian, own_shares)
         if xp is not np or not face.all():
             apart = xp.diag(xp.where(objective.free, diagonal.ravel(), diagonal.max()))
             hessian = xp.where(face & face[:, None], hessian, apart)
@@ -177,4 +186,4 @@ def _shares(objective: Objective, diagonal: Array) -> Array | None:
     weights = namespace(diagonal).where(has_l2[:, None], 1, diagonal)
     weights = weights if objective.is_present is None else weights * objective.is_present
     shares = weights / row_sums(weights)
-    return shares if objective.kinks is None else shares * objective.is_smooth[:, None]
+    return shares if objective.kinks is None else shares * objective.has_no_l1[:, None]

@@ -165,6 +165,11 @@ class Levelled(NamedTuple):
         return step.ravel()
 
 
+def on_face(shares: Array, face: Array) -> Array:
+    """Return `shares` without the rows in which a coefficient is held, and so fixes their sum."""
+    return shares * (face.reshape(shares.shape) | (shares == 0)).all(axis=1, keepdims=True)
+
+
 def gauged(
     objective: Objective, hessian: Array, is_level: Array | None, weights: Array | int = 1
 ) -> Array:

@@ -77,6 +77,11 @@ class Objective(NamedTuple):
         return np.ones(self.l2.shape, bool) if self.kinks is None else ~self.kinks.has_kinks
 
     @property
+    def has_no_l1(self) -> Array:
+        """Which columns have no kinks but for bounds."""
+        return self.is_smooth if self.kinks is None else self.kinks.strength == 0
+
+    @property
     def unpenalised(self) -> Array:
         """Which columns are solved for with nothing to keep them finite."""
         has_no_ridge = self.basis.free & (self.l2 == 0)
@@ -104,8 +109,14 @@ class Objective(NamedTuple):
         if not isinstance(self.kinks, Bounded):
             return intercept, coef
         # A coefficient at its bound becomes that bound, and so takes its derivative.
-        held = jax.tree.map(lambda values: values[1:], self.kinks).allowed(coef.T).T
+        held = self.held(coef)
         return intercept - matmul(self.basis.centre, held - coef), held
+
+    def held(self, coef: Array) -> Array:
+        """As `allowed`, for the caller's coefficients."""
+        if not isinstance(self.kinks, Bounded):
+            return coef
+        return jax.tree.map(lambda values: values[1:], self.kinks).allowed(coef.T).T
 
     def allowed(self, point: Array) -> Array:
         """Return the nearest point within any bounds, and on those that it misses by rounding."""
@@ -127,9 +138,28 @@ class Objective(NamedTuple):
         """Return the point with the same probabilities whose columns that are level add up to 0."""
         if not self.likelihood.ignores_shift:
             return point
-        point, is_level = self.shaped(point), self.is_smooth if is_level is None else is_level
-        shift = mean_over(point, self.is_present) * is_level[:, None]
-        return (point - (shift if self.is_present is None else shift * self.is_present)).ravel()
+        if is_level is None:
+            point, is_level = self.levelled_to_bounds(point), self.is_smooth
+        return self._less(point, mean_over(self.shaped(point), self.is_present) * is_level[:, None])
+
+    def levelled_to_bounds(self, point: Array) -> Array:
+        """Return the point whose columns with only bounds add up as nearly to 0 as those allow.
+
+        Nothing but the ridge prefers that, and it may be too weak for any step to see.
+        """
+        if not (self.likelihood.ignores_shift and isinstance(self.kinks, Bounded)):
+            return point
+        kinks, rows = self.kinks.rescaled(self.basis.scale), self.shaped(point)
+        xp, counted = namespace(point, kinks, self.is_present), self.shaped(self.free)
+        least = xp.where(counted, rows, -np.inf).max(axis=1) - kinks.upper
+        most = xp.where(counted, rows, np.inf).min(axis=1) - kinks.lower
+        shift = xp.clip(mean_over(rows, self.is_present)[:, 0], least, most)
+        shift = xp.where(kinks.is_bounded & self.has_no_l1, shift, 0)
+        return jax.tree.map(self.spread, kinks).allowed(self._less(point, shift[:, None]), point)
+
+    def _less(self, point: Array, shift: Array) -> Array:
+        shift = shift if self.is_present is None else shift * self.is_present
+        return (self.shaped(point) - shift).ravel()
 
     def estimates(self, point: Array) -> tuple[Array, Array]:
         """As `to_raw`, but the shortest estimates that have the same probabilities and penalty.

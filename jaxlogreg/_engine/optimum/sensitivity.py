@@ -19,6 +19,7 @@ from jaxlogreg._engine.coordinates.spanning import SpanCurvature
 from jaxlogreg._engine.curvature.cholesky import factorize, probe
 from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients
 from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.curvature.ladder import Rung
 from jaxlogreg._engine.curvature.rungs import gauged
 from jaxlogreg._engine.descent import hessians_of
 from jaxlogreg._engine.objective.basis import Basis
@@ -42,9 +43,9 @@ def moving(objective: Objective, point: Array) -> tuple[Array, Array | None]:
     active = objective.free & ~kinks.is_kink(point)
     if objective.is_level is None:
         return active, None
-    # At an optimum the penalty is flat along a shift of a row of coefficients, if none is held.
-    is_flat = objective.shaped(active == objective.free).all(axis=1) & (objective.l2 == 0)
-    return active, objective.is_level | is_flat
+    # If none of a row is held, then a lasso is flat along its shift, and a ridge keeps it level.
+    is_whole = objective.shaped(active == objective.free).all(axis=1)
+    return active, objective.is_level | (is_whole & ((objective.l2 == 0) | objective.has_no_l1))
 
 
 def curvature(plan: Plan, outcome: Outcome) -> Curvature:
@@ -53,19 +54,20 @@ def curvature(plan: Plan, outcome: Outcome) -> Curvature:
         inner = outcome.inner.task.objective
         shape, scale, l2 = inner.likelihood.shape, inner.basis.scale, inner.l2[1]
         return SpanCurvature(outcome.span, curvature(plan, outcome.inner), scale, l2, shape)
-    if outcome.progress.curvature is not None:
-        return outcome.progress.curvature
     task, objective, point = outcome.task, outcome.task.objective, outcome.progress.point
-    active, is_level = moving(objective, point)
-    if plan.offer is None:
+    (active, is_level), own = moving(objective, point), outcome.progress.curvature
+    if own is None and plan.offer is None:
         value, _, hessian, _ = objective.with_hessian(task.source, point)
         hessian, held = gauged(objective, hessian, is_level), 1 + absolute(value)
         return factorize(
             jnp.where(active & active[:, None], hessian, held * identity(hessian)), absolute(value)
         )
-    hessians = hessians_of(plan, task, point.dtype)
-    rows = functools.partial(hessians.curved, point)
-    return hessians.buy(plan.offer, rows, point, active, absolute(outcome.progress.value))
+    if own is None:
+        assert plan.offer is not None
+        hessians = hessians_of(plan, task, point.dtype)
+        rows = functools.partial(hessians.curved, point)
+        own = hessians.buy(plan.offer, rows, point, active, absolute(outcome.progress.value))
+    return own.on(active) if isinstance(own, Rung) and objective.kinks is not None else own
 
 
 class Sensitivity:

@@ -26,6 +26,7 @@ from jaxlogreg._engine.curvature.blocks import Blocks
 from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, ConjugateGradients, precondition
 from jaxlogreg._engine.curvature.ladder import InexactMemory, Rung
 from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.penalties.penalty import Penalty
 from jaxlogreg._engine.policy import Ledger, Offer, Plan
 from jaxlogreg._engine.solver import faces, proof
@@ -58,8 +59,8 @@ class Hessians(NamedTuple):
         curved: Takes a point, and returns rows for the next four.
         times: Takes those rows, the point and a vector.
         movement: Takes those rows, the point and a step. Returns the most that any logit moves.
-        is_flat: Takes those rows and the point. Returns whether an unpenalised column has lost all
-            its curvature, as after a long step in a separating direction.
+        is_flat: Takes those rows, the point and its face. Returns whether an unpenalised column
+            there has lost all its curvature, as after a long step in a separating direction.
         buy: Takes an offer, a function that returns those rows, the point, its face and its size.
         drift: Takes the point where a rung was bought and a step, as `movement` for its rows.
     """
@@ -68,7 +69,7 @@ class Hessians(NamedTuple):
     curved: Callable[[Array], Drawable]
     times: Callable[[Drawable, Array, Array], Array]
     movement: Callable[[Drawable, Array, Array], Array]
-    is_flat: Callable[[Drawable, Array], Array]
+    is_flat: Callable[[Drawable, Array, Array], Array]
     buy: Callable[[Offer, Callable[[], Drawable], Array, Array, Array], Rung]
     drift: Callable[[Array, Array], Array]
 
@@ -86,6 +87,7 @@ class _Position(NamedTuple):
 
     point: Array
     gradient: Array
+    face: Array
     size: Array
     unit: Array
     right: Array
@@ -209,7 +211,7 @@ class Inexact(NamedTuple):
         face: Array,
         size: Array,
     ) -> _Position:
-        xp, rung = namespace(point), memory.rung
+        xp, rung = namespace(point), memory.rung if self.kinks is None else memory.rung.on(face)
         unit = absolute(slope).max() + np.finfo(point.dtype).tiny
         slope = rung.level(slope)
         right = (slope / -unit).astype(self.hessians.dtype, copy=False)
@@ -228,7 +230,7 @@ class Inexact(NamedTuple):
         if xp is not np or needs_certificate:
             shortfall = proof.shortfall(self.objective, rung, point, slope, size, self.tol)
             excess = xp.maximum(excess, select(needs_certificate, shortfall, excess))
-        return _Position(point, gradient, size, unit, right, guess, energy, gap, excess)
+        return _Position(point, gradient, face, size, unit, right, guess, energy, gap, excess)
 
     def _proves_by_hessian(self, memory: InexactMemory) -> bool:
         is_whole = memory.ledger.offer.rung == "whole" and self.kinks is None
@@ -288,7 +290,7 @@ class Inexact(NamedTuple):
         else:
             movement = when(
                 aim.is_close,
-                lambda: self._movement(memory, curved(), point, change),
+                lambda: self._movement(memory, curved(), at, change),
                 point.dtype.type(np.inf),
             )
             status, movement, is_near = self._judged(at, aim, memory, solved, 2 * gap, movement)
@@ -347,10 +349,12 @@ class Inexact(NamedTuple):
         self, at: _Position, aim: _Aim, kinks: Penalty, rung: Rung, hessian: ConjugateGradients
     ) -> _Change:
         damping = (aim.damping * rung.diagonal * (kinks.strength > 0)).astype(self.hessians.dtype)
-        model = _Products(hessian, damping, at.unit, aim.goal, aim.most)
+        model = _Products(hessian, rung, damping, at.unit, aim.goal, aim.most)
         change, slope, is_final, products = faces.minimum(
             model, at.point, at.gradient, kinks, self.free, MOST_GUESSES
         )
+        if isinstance(kinks, Bounded):
+            change = self.objective.levelled_to_bounds(at.point + change) - at.point
         return _Change(change, model.energy(slope), is_final & (products < aim.most), products)
 
     def _judged(
@@ -383,16 +387,16 @@ class Inexact(NamedTuple):
         return status, movement, aim.is_near & (of_light**4 <= tol)
 
     def _movement(
-        self, memory: InexactMemory, rows: Drawable, point: Array, change: Array
+        self, memory: InexactMemory, rows: Drawable, at: _Position, change: Array
     ) -> Array:
         """Return the most that a step moves any logit; infinity if a direction may be flat."""
-        movement = self.hessians.movement(rows, point, change)
+        movement = self.hessians.movement(rows, at.point, change)
         if not self.plan.request.n_unpenalised:
             return movement
-        is_flat = self.hessians.is_flat(rows, point)
+        is_flat = self.hessians.is_flat(rows, at.point, at.face)
         if self.plan.needs_hessian and not self.plan.request.transformed:
             is_flat |= ~memory.rung.is_regular  # Newton's method will decide.
-        return select(is_flat, point.dtype.type(np.inf), movement)
+        return select(is_flat, at.point.dtype.type(np.inf), movement)
 
     def _on(self, face: Array, rung: Rung, times: Callable[[Array], Array]) -> ConjugateGradients:
 
@@ -420,6 +424,7 @@ class _Products(NamedTuple):
     """A damped Hessian that is solved on a face by conjugate gradients, in its own precision."""
 
     hessian: ConjugateGradients
+    rung: Rung
     damping: Array
     unit: Array
     goal: Array
@@ -434,16 +439,15 @@ class _Products(NamedTuple):
         return self._damped(self._rounded(vector, size)) * size
 
     def solve(self, face: Array, right: Array, products: Scalar) -> tuple[Array, Array, Scalar]:
-        hessian, right = (
-            self.hessian._replace(times=self._damped, active=face),
-            self._rounded(right, self.unit),
-        )
+        hessian = ConjugateGradients(self._damped, self.rung.on(face), face, self.blocks)
+        right = self._rounded(right, self.unit)
         end = hessian.approach(right, self.goal, self.most - products)
         return end.x * self.unit, (right - end.residual) * self.unit, products + end.products
 
     def energy(self, slope: Array) -> Array:
         slope = self._rounded(slope, self.unit)
-        return namespace(slope).vdot(slope, self.hessian.precondition(slope))
+        guess = precondition(self.rung.on(slope != 0), self.hessian.active, slope)
+        return namespace(slope).vdot(slope, guess)
 
     def suffices(self, slope: Array, products: Scalar) -> Flag:
         return (products >= self.most) | ~(self.energy(slope) > self.goal)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from jaxlogreg._data.tables import Table
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.coordinates.standardize import deviations
 from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.optimum.ties import Ties
@@ -33,9 +35,20 @@ from jaxlogreg.paths._grids import Grid
 from jaxlogreg.paths._leave_one_out import LeaveOneOut
 from jaxlogreg.paths._path import Path
 from jaxlogreg.paths._scales import least_l1
-from jaxlogreg.paths._side_by_side import Lanes
+from jaxlogreg.paths._side_by_side import Fit, Lanes
 
 Start = tuple[Array, Array] | None
+
+
+class FoldFit(NamedTuple):
+    intercept: Array
+    coef: Array
+    n_iter: int
+
+    @classmethod
+    def of(cls, problem: Problem, end: Outcome) -> "FoldFit":
+        estimates = end.task.objective.estimates(end.progress.point)
+        return cls(*absent.put_back(*estimates, problem.is_present), int(end.progress.n_iter))
 
 
 class CrossValidation:
@@ -43,10 +56,7 @@ class CrossValidation:
 
     Args:
         factor: Multiplies each column's penalties.
-        as_estimator: Give each fold the whole penalty, as scikit-learn does, and keep its fits.
-
-    Attributes:
-        fold_estimates: If they are kept, each fold's intercept and coefficients at each penalty.
+        scales_penalty: Give each fold its share of the penalty. scikit-learn gives each all of it.
     """
 
     def __init__(
@@ -56,9 +66,9 @@ class CrossValidation:
         cv: FoldsLike | None,
         seed: int = 0,
         factor: PenaltyLike = 1.0,
-        as_estimator: bool = False,
+        scales_penalty: bool = True,
     ) -> None:
-        self._options, self._as_estimator = options, as_estimator
+        self._options, self._scales_penalty = options, scales_penalty
         self._data = data = reading.for_fit(table, options.reading, options.target)
         assert isinstance(data.source, Resident)
         self._source = source = data.source
@@ -86,7 +96,6 @@ class CrossValidation:
         self._last_in_fold: list[Start] = [None] * len(self._folds)
         self._losses = np.zeros((len(self._folds), 0))
         self._scores: list[tuple[float, float]] = []
-        self.fold_estimates: list[list[tuple[Array, Array]]] = [[] for _ in self._folds]
 
     def scale(self, name: str) -> float:
         """Return the size of a penalty that competes with the data."""
@@ -102,7 +111,7 @@ class CrossValidation:
         self._grid = grid if self._grid is None else self._grid.followed_by(grid)
         problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
         with _ordinary.solving():
-            models, losses = self._side_by_side(problems) or self._one_by_one(problems)
+            models, losses = self._with_losses(problems)
         self._models += models
         standardize = bool(self._options.standardize)
         l1, l2 = (marked(values) if standardize else values for values in self._grid[:2])
@@ -120,8 +129,20 @@ class CrossValidation:
         cv_se = np.sqrt(variance / max(len(self._folds) - 1, 1))
         return Path(*path, cv_loss, cv_se, self._n_left_out)
 
+    def in_folds(self, grid: Grid) -> list[list[FoldFit]]:
+        """Return each fold's fit at each penalty, with none of all the rows."""
+        problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
+        train, numbers = np.array([fold.train for fold in self._folds]), range(len(self._folds))
+        with _ordinary.solving():
+            if not (together := self._side_by_side(problems, train, train)):
+                return [[FoldFit.of(*fit) for fit in self._in_fold(k, problems)] for k in numbers]
+        objective, fits = together
+        return [
+            [FoldFit(*objective.to_raw(fit.points[k]), fit.n_iter) for fit in fits] for k in numbers
+        ]
+
     def _share(self, train: Array) -> float:
-        return 1.0 if self._as_estimator else float(train.sum() / self._rows.weight.sum())
+        return float(train.sum() / self._rows.weight.sum()) if self._scales_penalty else 1.0
 
     def _mean_over_folds(self, values: np.ndarray) -> np.ndarray:
         return np.average(values, axis=0, weights=[fold.test.sum() for fold in self._folds])
@@ -142,79 +163,75 @@ class CrossValidation:
     def _last_start(self) -> Start:
         return (self._models[-1].intercept, self._models[-1].coef) if self._models else None
 
-    def _side_by_side(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray] | None:
-        """Return the models and the folds' held-out losses, if all can share their passes."""
-        data, weight, first = self._data, self._rows.weight, problems[0]
+    def _with_losses(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray]:
+        """Return the models of all the rows, and each fold's held-out losses."""
+        data, weight = self._data, self._rows.weight
+        train = np.array([weight, *(fold.train for fold in self._folds)])
+        scored = np.array([weight, *(fold.test for fold in self._folds)])
+        if together := self._side_by_side(problems, train, scored):
+            objective, lanes = together
+            models = [self._model(objective, *own) for own in zip(problems, lanes, strict=True)]
+            losses = np.transpose([fit.losses[1:] for fit in lanes])
+        else:
+            fits = self._fits(data, problems, self._last_start())
+            models = [finished_model(*fit, data, self._options) for fit in fits]
+            losses = np.zeros((len(self._folds), len(problems)))
+            for number, fold in enumerate(self._folds):
+                test = self._source.reweighted(fold.test)
+                for k, (problem, end) in enumerate(self._in_fold(number, problems)):
+                    rows = absent.renumbered(test, problem.is_present)
+                    point = end.progress.point
+                    losses[number, k] = end.task.objective.ask(rows, Gradient, point).value
+        return models, losses / scored[1:].sum(axis=1, keepdims=True)
+
+    def _side_by_side(
+        self, problems: list[Problem], train: np.ndarray, scored: np.ndarray
+    ) -> tuple[Objective, list[Fit]] | None:
+        """Return the fits of some sets of rows, if all can share their passes."""
+        data, first = self._data, problems[0]
         plan = self._options.plan(first, data.source)
-        n_lanes = policy.lanes(plan, len(problems) * (1 + len(self._folds)))
+        n_lanes = policy.lanes(plan, len(problems) * len(train))
         is_bounded = isinstance(first.kinks, Bounded)
         if n_lanes == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
             return None
         outcome, _ = _ordinary.outcome(plan, first._replace(init=self._last_start()), data)
-        objective = outcome.task.objective
-        if objective.basis.is_mixed:
+        if outcome.task.objective.basis.is_mixed:
             return None
 
-        train = np.array([weight, *(fold.train for fold in self._folds)])
-        test = np.reshape([fold.test for fold in self._folds], (-1, len(weight)))
         shares = np.array([[self._share(own)] for own in train])
         l2 = np.array([shares * each.l2 for each in problems])
         strengths = [shares * each.kinks.strength for each in problems if each.kinks is not None]
         l1 = np.array(strengths) if strengths else None
         has_ties = l1 is not None and data.columns.has_shrunk_levels
-        lanes = Lanes(plan, outcome.task, l1, l2, train, test, has_ties)
-        if (fits := lanes.fitted(outcome.progress.point, n_lanes)) is None:
-            return None
-        models = []
-        for problem, fit in zip(problems, fits, strict=True):
-            point, *in_folds = fit.points
-            value = fit.loss + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(point)
-            intercept, coef = objective.to_raw(point)
-            if self._as_estimator:
-                for estimates, own in zip(self.fold_estimates, in_folds, strict=True):
-                    estimates.append(objective.to_raw(own))
-            solution = Solution(
-                intercept=intercept,
-                coef=coef,
-                free=objective.basis.free,
-                status=Status.CONVERGED,
-                nll=fit.loss,
-                n_iter=fit.n_iter,
-                history=np.array([value]),
-                l2=problem.l2,
-            )
-            models.append(model_of(solution, problem, self._options.schema(data, fit.plan)))
-        return models, (np.array([fit.held_out for fit in fits]) / test.sum(axis=1)).T
+        lanes = Lanes(plan, outcome.task, l1, l2, train, scored, has_ties)
+        fits = lanes.fitted(outcome.progress.point, n_lanes)
+        return None if fits is None else (outcome.task.objective, fits)
 
-    def _one_by_one(self, problems: list[Problem]) -> tuple[list[Model], np.ndarray]:
-        data, losses = self._data, np.zeros((len(self._folds), len(problems)))
-        fits = self._fits(data, problems, self._last_start())
-        models = [finished_model(*fit, data, self._options) for fit in fits]
-        source = self._source
-        for number, (train, test, has_weight, _) in enumerate(self._folds):
-            own = data._replace(source=source.replace(weight=train), has_weight=has_weight)
-            share, held_out = self._share(train), source.replace(weight=test)
-            fits = self._fits(
-                own, [each.scaled(share) for each in problems], self._last_in_fold[number]
-            )
-            try:
-                for k, (_, problem, end) in enumerate(fits):
-                    rows, objective = (
-                        absent.renumbered(held_out, problem.is_present),
-                        end.task.objective,
-                    )
-                    losses[number, k] = (
-                        objective.ask(rows, Gradient, end.progress.point).value / test.sum()
-                    )
-                    if self._as_estimator:
-                        estimates = end.task.objective.estimates(end.progress.point)
-                        estimates = absent.put_back(*estimates, problem.is_present)
-                        self.fold_estimates[number].append(estimates)
-            except ValueError as error:
-                error.add_note(f"This happened in the training rows of fold {number}.")
-                raise
-            self._last_in_fold[number] = _estimates(problem, end)
-        return models, losses
+    def _model(self, objective: Objective, problem: Problem, fit: Fit) -> Model:
+        point, nll = fit.points[0], fit.losses[0]
+        value = nll + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(point)
+        solution = Solution(
+            *objective.to_raw(point),
+            free=objective.basis.free,
+            status=Status.CONVERGED,
+            nll=nll,
+            n_iter=fit.n_iter,
+            history=np.array([value]),
+            l2=problem.l2,
+        )
+        return model_of(solution, problem, self._options.schema(self._data, fit.plan))
+
+    def _in_fold(self, number: int, problems: list[Problem]) -> Iterator[tuple[Problem, Outcome]]:
+        train, _, has_weight, _ = self._folds[number]
+        data = self._data._replace(source=self._source.reweighted(train), has_weight=has_weight)
+        scaled = [each.scaled(self._share(train)) for each in problems]
+        try:
+            for _, problem, end in self._fits(data, scaled, self._last_in_fold[number]):
+                yield problem, end
+        except ValueError as error:
+            error.add_note(f"This happened in the training rows of fold {number}.")
+            raise
+        self._last_in_fold[number] = _estimates(problem, end)
 
     def _fits(
         self, whole: reading.Data, problems: list[Problem], init: Start

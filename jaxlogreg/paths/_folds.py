@@ -1,4 +1,4 @@
-"""The folds of cross-validation, as weights, so that no fold copies X."""
+"""The folds of cross-validation, as weights, so that no fold need copy X."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral

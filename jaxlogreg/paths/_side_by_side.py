@@ -28,14 +28,12 @@ class Fit(NamedTuple):
     """The fits at one penalty.
 
     Attributes:
-        points: That of all the rows and then each fold's, in the coordinates of the task.
-        loss: That of all the rows.
-        held_out: Each fold's loss over its test rows.
+        points: Each set's, in the coordinates of the task.
+        losses: Each set's, over the rows that it is scored on.
     """
 
     points: np.ndarray
-    loss: np.float64
-    held_out: np.ndarray
+    losses: np.ndarray
     n_iter: int
     plan: str
 
@@ -48,12 +46,12 @@ class _Losses(AtPoint[Array]):
 
 
 class Lanes:
-    """The fits of some sets of rows at some penalties. The first set is all the rows.
+    """The fits of some sets of rows at some penalties.
 
     Args:
         plan: That of one fit of all the rows, like `task`, whose coordinates are not mixed.
         l1: Shape (penalties, sets, columns + 1), or None. Likewise `l2`.
-        train: Each row's weight in each set, shape (sets, rows). Likewise `test`, after the first.
+        train: Each row's weight in each set, shape (sets, rows). Likewise `scored`.
         has_ties: Whether a lasso's solutions can tie.
     """
 
@@ -64,15 +62,16 @@ class Lanes:
         l1: Array | None,
         l2: Array,
         train: np.ndarray,
-        test: np.ndarray,
+        scored: np.ndarray,
         has_ties: bool,
     ) -> None:
         self._plan, self._task, self._l1, self._l2 = plan, task, l1, l2
         assert isinstance(task.source, Resident)
         source, (_, y, weight, _) = task.source, task.source.rows
         counted, self._sets = np.where(weight > 0, weight, 1), len(train)
-        self._training = source.replace(y=np.vstack([y, train / counted] if len(test) else [y]).T)
-        self._scored = source.replace(y=np.vstack([y, train[0] / counted, test / counted]).T)
+        shares = [] if (train == weight).all() else [train / counted]
+        self._training = source.replace(y=np.vstack([y, *shares]).T)
+        self._scored = source.replace(y=np.vstack([y, scored / counted]).T)
         self._ties = [Ties(source.replace(weight=own)) for own in train] if has_ties else []
 
     def fitted(self, start: Array, n_lanes: int) -> list[Fit] | None:
@@ -97,10 +96,7 @@ class Lanes:
             )
             losses = self._scored.sum(query).reshape(-1, sets)
             words = plan.describe(end.offer, int(end.passes))
-            fits += [
-                Fit(own, loss[0], loss[1:], int(end.n_iter), words)
-                for own, loss in zip(points, losses, strict=True)
-            ]
+            fits += [Fit(*own, int(end.n_iter), words) for own in zip(points, losses, strict=True)]
         return fits
 
     def _solved(

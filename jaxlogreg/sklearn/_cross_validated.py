@@ -17,6 +17,7 @@ from jaxlogreg._data import tables
 from jaxlogreg._data.inputs import PerRow, TableLike
 from jaxlogreg._data.labels.target import ClassWeight
 from jaxlogreg._engine.sources.placement import with_room
+from jaxlogreg.fitting._fit import fit_quietly
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.paths._cross_validation import CrossValidation
 from jaxlogreg.paths._folds import FoldsLike
@@ -78,28 +79,30 @@ class LogisticRegressionCV(LogisticRegression):
         weight = by_class[codes] * (1 if given is None else given)
         folds = list(check_cv(self.cv, y, classifier=True).split(features, y))
 
-        rows = self._with_constant(features, len(self.classes_)), codes, weight
-        fitted = [self._path(*rows, folds, Cs, ratio) for ratio in ratios]
-        # Its axes are the whole data and then each fold, ratios, Cs, logits, and coefficients.
-        estimates = np.stack([estimates for estimates, _ in fitted], axis=1)
-        scores = np.empty((len(folds), len(ratios), len(Cs)))
+        rows = self._with_constant(features, len(self.classes_)), PerRow(codes, weight)
+        paths = [self._paths(*rows, folds, Cs, ratio) for ratio in ratios]
+        # Their axes are folds, ratios and Cs; and then logits, and coefficients with the intercept.
+        estimates, steps = (np.stack(parts, axis=1) for parts in zip(*paths, strict=True))
+        scores = np.empty(steps.shape)
         for k, (_, test) in enumerate(folds):
             held_out = features[test], codes[test], None if given is None else given[test]
-            scores[k] = self._scores(estimates[1 + k], *held_out)
+            scores[k] = self._scores(estimates[k], *held_out)
         if self.refit:
             c, r = np.unravel_index(scores.sum(axis=0).T.argmax(), (len(Cs), len(ratios)))
-            best = estimates[0, r, c]
+            options = self._options()._replace(l1=ratios[r] / Cs[c], l2=(1 - ratios[r]) / Cs[c])
+            model, _ = fit_quietly(*rows, options)
+            self.coef_, self.intercept_ = self._as_attributes(model.intercept, model.coef)
         else:
             flat = scores.transpose(0, 2, 1).reshape(len(folds), -1).argmax(axis=1)
             c, r = np.unravel_index(flat, (len(Cs), len(ratios)))
-            best = estimates[1 + np.arange(len(folds)), r, c].mean(axis=0)
-        self.coef_, self.intercept_ = best[:, :-1].copy(), best[:, -1].copy()
+            best = estimates[np.arange(len(folds)), r, c].mean(axis=0)
+            self.coef_, self.intercept_ = best[:, :-1].copy(), best[:, -1].copy()
         self.Cs_, self.l1_ratios_ = Cs, np.array([None] if self.l1_ratios is None else ratios)
         self.C_: Any = float(Cs[c].mean())
         self.l1_ratio_: Any = float(ratios[r].mean())
         self.scores_: Any = scores
-        self.coefs_paths_: Any = estimates[1:] if self.fit_intercept else estimates[1:, ..., :-1]
-        self.n_iter_ = np.broadcast_to([steps for _, steps in fitted], scores.shape).copy()
+        self.coefs_paths_: Any = estimates if self.fit_intercept else estimates[..., :-1]
+        self.n_iter_ = steps
         if self.use_legacy_attributes:
             self._in_legacy_shapes()
         return self
@@ -127,38 +130,35 @@ class LogisticRegressionCV(LogisticRegression):
             raise ValueError(f"penalty={self.penalty!r} contradicts l1_ratios. Set only one.")
         return Cs, ratios
 
-    @float64()
-    @usual_promotion()
-    def _path(
-        self,
-        X: Any,
-        codes: np.ndarray,
-        weight: np.ndarray,
-        folds: list[tuple[np.ndarray, np.ndarray]],
-        Cs: np.ndarray,
-        ratio: float,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the estimates of the whole data and of each fold, and the steps of the former."""
-        options = Options(
+    def _options(self) -> Options:
+        return Options(
             l2=1.0,
             fit_intercept=self.fit_intercept and not self._has_constant,
             n_classes=len(self.classes_) if len(self.classes_) > 2 else None,
         )
-        table = tables.read(X, PerRow(codes, weight), options.reading._replace(may_stay=False))
-        strongest_first = np.argsort(Cs)
-        grid = Grid(ratio / Cs[strongest_first], (1 - ratio) / Cs[strongest_first], ())
 
-        def fitted() -> tuple[np.ndarray, np.ndarray]:
-            # The held-out rows are scored here, so the path has none of its own.
-            pairs = [(train, train) for train, _ in folds]
-            fits = CrossValidation(table, options, pairs, as_estimator=True)
-            models, given_order = fits.along(grid).models, np.argsort(strongest_first)
-            sets = [[(model.intercept, model.coef) for model in models], *fits.fold_estimates]
-            joined = [[np.column_stack(self._as_attributes(*fit)) for fit in own] for own in sets]
-            steps = np.array([max(model.n_iter, 1) for model in models], np.int32)
-            return np.array(joined)[:, given_order], steps[given_order]
-
-        return with_room(X, fitted)
+    @float64()
+    @usual_promotion()
+    def _paths(
+        self,
+        X: Any,
+        per_row: PerRow,
+        folds: list[tuple[np.ndarray, np.ndarray]],
+        Cs: np.ndarray,
+        ratio: float,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each fold's estimates at each C, and the steps that they took."""
+        options, order = self._options(), np.argsort(Cs)
+        table = tables.read(X, per_row, options.reading._replace(may_stay=False))
+        grid = Grid(ratio / Cs[order], (1 - ratio) / Cs[order], ())
+        pairs = [(train, train) for train, _ in folds]  # The held-out rows are scored here.
+        paths = with_room(
+            X, lambda: CrossValidation(table, options, pairs, scales_penalty=False).in_folds(grid)
+        )
+        estimates = [[np.column_stack(self._as_attributes(*fit[:2])) for fit in p] for p in paths]
+        steps = [[max(fit.n_iter, 1) for fit in path] for path in paths]
+        as_given = np.argsort(order)
+        return np.array(estimates)[:, as_given], np.array(steps, np.int32)[:, as_given]
 
     def _scores(
         self, estimates: np.ndarray, X: Any, codes: np.ndarray, weight: np.ndarray | None

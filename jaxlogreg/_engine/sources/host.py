@@ -16,7 +16,7 @@ from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.segments import Segments
-from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
+from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Resident, Traits
 
 # A block's second product reads it from the cache. With smaller ones, threads wait for the GIL.
 BLOCK_BYTES = 4 * 2**20
@@ -98,6 +98,11 @@ class Host(InMemory):
         other = Host(self.rows._replace(**vectors), self._names, self._designer)
         other._float32_copies = self._float32_copies
         return other
+
+    def reweighted(self, weight: Array) -> Resident:
+        if self.rows.X.nbytes > ALWAYS_COPIED:
+            return super().reweighted(weight)
+        return Host(self.rows._replace(weight=weight).take(np.flatnonzero(weight)), self._names)
 
     def in_float32(self, basis: Basis) -> "Host":
         if self._in_float32 is None or self._in_float32[0] is not basis.scale:

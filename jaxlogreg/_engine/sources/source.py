@@ -155,6 +155,10 @@ class Resident(Source):
     def replace(self, **vectors: Array) -> Self:
         """Return the same X, not copied, with another y, weight or offset."""
 
+    def reweighted(self, weight: Array) -> "Resident":
+        """Return the rows with other weights. Those that have none may be left out."""
+        return self.replace(weight=weight)
+
     def mapped(self, change: Callable[[Rows], Rows]) -> Self:
         _, y, weight, offset = change(self.rows._replace(X=np.empty((self.shape[0], 0))))
         return self.replace(y=y, weight=weight, offset=offset)

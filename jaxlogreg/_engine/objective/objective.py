@@ -150,12 +150,8 @@ class Objective(NamedTuple):
         if not (self.likelihood.ignores_shift and isinstance(self.kinks, Bounded)):
             return point
         kinks, rows = self.kinks.rescaled(self.basis.scale), self.shaped(point)
-        xp, counted = namespace(point, kinks, self.is_present), self.shaped(self.free)
-        least = xp.where(counted, rows, -np.inf).max(axis=1) - kinks.upper
-        most = xp.where(counted, rows, np.inf).min(axis=1) - kinks.lower
-        shift = xp.clip(mean_over(rows, self.is_present)[:, 0], least, most)
-        shift = xp.where(kinks.is_bounded & self.has_no_l1, shift, 0)
-        return jax.tree.map(self.spread, kinks).allowed(self._less(point, shift[:, None]), point)
+        shift = kinks.free_shift(rows, mean_over(rows, self.is_present), self.shaped(self.free))
+        return jax.tree.map(self.spread, kinks).allowed(self._less(point, shift), point)
 
     def _less(self, point: Array, shift: Array) -> Array:
         shift = shift if self.is_present is None else shift * self.is_present

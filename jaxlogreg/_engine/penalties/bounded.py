@@ -77,6 +77,14 @@ class Bounded(Penalty):
     def flat_shift(self, coef: Array, wanted: Array, is_present: Array) -> Array:
         return self.inner.flat_shift(coef, wanted, is_present) * ~self.is_bounded[1:]
 
+    def free_shift(self, rows: Array, wanted: Array, counted: Array) -> Array:
+        """Return the shift nearest `wanted` that keeps each row inside; 0 if it has other kinks."""
+        xp = self._namespace(wanted)
+        least = xp.where(counted, rows, -np.inf).max(axis=1) - self.upper
+        most = xp.where(counted, rows, np.inf).min(axis=1) - self.lower
+        has_only_bounds = self.is_bounded & (self.strength == 0)
+        return xp.where(has_only_bounds, xp.clip(wanted[:, 0], least, most), 0)[:, None]
+
     def rescaled(self, unit: Array) -> "Bounded":
         inner = self.inner.rescaled(unit)
         return Bounded(inner.strength, inner, self.lower / unit, self.upper / unit)

@@ -8,6 +8,7 @@ from support import classes_sample, slow
 
 pytest.importorskip("sklearn")
 from sklearn import linear_model
+from sklearn.model_selection import GroupKFold
 from sklearn.utils.estimator_checks import check_estimator
 
 from jaxlogreg.sklearn import LogisticRegressionCV
@@ -41,6 +42,16 @@ def test_it_gives_scikit_learn_s_answers(classes, options):
         np.testing.assert_allclose(got, want, atol=1e-5, err_msg=name)
     assert np.shape(ours.n_iter_) == np.shape(theirs.n_iter_)
     assert ours.score(X, y) == pytest.approx(theirs.score(X, y), abs=1e-5)
+
+
+def test_groups_reach_the_splitter_and_a_weightless_fold_is_named():
+    (X, y), groups = classes_sample(90, 5, 2), np.arange(90) % 3
+    folds = list(GroupKFold(3).split(X, y, groups))
+    grouped = LogisticRegressionCV(Cs=3, cv=GroupKFold(3)).fit(X, y, groups=groups)
+    listed = LogisticRegressionCV(Cs=3, cv=folds)
+    np.testing.assert_array_equal(grouped.scores_[1], listed.fit(X, y).scores_[1])
+    with pytest.raises(ValueError, match=r"Fold \d has no weight to test on"):
+        listed.fit(X, y, sample_weight=groups)
 
 
 @slow

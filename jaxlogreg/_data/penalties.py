@@ -103,6 +103,11 @@ def bounds(given: object, columns: Columns) -> tuple[Array, Array]:
 
 def _side(name: str, given: object, columns: Columns, free: float) -> Array:
     if isinstance(given, Mapping):
+        if pairs := [key for key, value in given.items() if np.ndim(value)]:
+            raise ValueError(
+                f"{name} has several numbers for {listed(pairs)}. Pass one, as in "
+                f"bounds=({{{pairs[0]!r}: 0}}, {{{pairs[0]!r}: 1}})."
+            )
         given = {key: free if value is None else value for key, value in given.items()}
     elif isinstance(given, list | tuple):
         given = [free if value is None else value for value in given]

@@ -110,7 +110,7 @@ def _check(check: Check, within: float) -> Report:
             if (exact := judge(check, strict)).verdict == "wrong" and explain(check, strict):
                 report, trials = exact, strict
         if report.verdict == "wrong" and not explain(check, trials):
-            reach = guards.reach(trials)
+            reach = guards.reach(trials, check.classes)
             if 0 < reach < within and judge(check, _trials(check, order, reach)):
                 guarded, within = _guarded(report, order, reach), reach
                 continue

@@ -10,10 +10,10 @@ from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._data.reading import Data
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.objective.derivatives import Gradient
-from jaxlogreg._engine.optimum.separation import can_separate, infinite_columns
+from jaxlogreg._engine.optimum.separation import at_bounds, can_separate, infinite_columns
 from jaxlogreg._engine.optimum.ties import Ties
 from jaxlogreg._engine.penalties.bounded import Bounded
-from jaxlogreg._engine.policy import LARGE_FACTOR, Plan
+from jaxlogreg._engine.policy import LARGE_FACTOR, NEWTON_STEPS, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
 from jaxlogreg._engine.solver.display import progress_line
@@ -46,6 +46,8 @@ def outcome(
         status = Status(int(end.progress.status))
         separation = _separation(problem, data, end) if status == Status.SEPARATED else None
         if status == Status.CONVERGED:
+            if end.progress.n_iter > NEWTON_STEPS:  # Each takes a separating direction one logit.
+                end = at_bounds(end)
             if data.columns.has_shrunk_levels:
                 point = (ties or Ties(data.source)).shortest(end.task.objective, end.progress.point)
                 end = end._replace(progress=end.progress._replace(point=point))

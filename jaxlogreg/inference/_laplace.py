@@ -28,8 +28,9 @@ class Laplace:
     Attributes:
         log_evidence: The logarithm of the likelihood's integral over the prior.
         loo_logits: Each row's logits had it been left out with all its weight, by one Newton step:
-            shape (n,), or (n, K) for K > 2. They are NaN for a row that was dropped.
-        loo_loss: Their log loss per unit of weight.
+            shape (n,), or (n, K) for K > 2. They are NaN for a row that was dropped, or that alone
+            determines an unpenalised coefficient.
+        loo_loss: The others' log loss per unit of weight.
     """
 
     __module__ = "jaxlogreg.inference"
@@ -54,7 +55,7 @@ class Laplace:
         if len(C) == 2:
             return np.asarray(table.blanked(variance[:, 0, 0]))
         shift = self._gaussian.shift_variance(gaussian.in_float64(table.rows.X))
-        whole = (C @ variance @ C.T + shift[:, None, None]).reshape(len(shift), -1)
+        whole = (C @ variance @ C.T + shift[:, None, None]).reshape(-1, len(C) ** 2)
         return np.asarray(table.blanked(whole)).reshape(-1, len(C), len(C))
 
     def predict_proba(
@@ -130,13 +131,14 @@ def laplace(
         space = Space(rows, l2, ~np.asarray(model.is_aliased), model.schema.fit_intercept)
         posterior = Gaussian(space, 1.0, logits[counted], rows.y[counted], rows.weight[counted])
         require_own_nll(model, nll := posterior.nll())
-        logits[counted], losses = posterior.left_out()
+        left_out = posterior.left_out()
+        logits[counted] = left_out.logits
     penalty = (l2 * np.asarray(model.coef, float).T ** 2).sum() / 2
     return Laplace(
         model,
         log_evidence=float(posterior.log_volume - nll - penalty),
         loo_logits=np.asarray(logits if table is None else table.blanked(logits)),
-        loo_loss=float(np.average(losses, weights=rows.weight[counted])),
+        loo_loss=left_out.mean(rows.weight[counted])[0],
         _gaussian=posterior,
     )
 

@@ -120,7 +120,7 @@ class CrossValidation:
             with _ordinary.solving(threads_in_blas=True):
                 self._scores += map(self._leave_one_out.score, models)
             cv_loss, cv_se = np.transpose(self._scores)
-            return Path(*path, cv_loss, cv_se)
+            return Path(*path, cv_loss, cv_se, self._leave_one_out.n_left_out)
         if not self._folds:
             return Path(*path)
         self._losses = np.c_[self._losses, losses]

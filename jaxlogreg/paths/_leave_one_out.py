@@ -16,6 +16,7 @@ class LeaveOneOut:
         gaussian.require_room(*source.shape, n_classes)
         self._rows = gaussian.on_host(source, X)
         self._space: Space | None = None
+        self.n_left_out = 0
 
     def score(self, model: Model) -> tuple[float, float]:
         """Return the loss per unit of weight, and its standard error over the rows."""
@@ -24,10 +25,17 @@ class LeaveOneOut:
             self._space = Space(rows, _pattern(l2), ~model.is_aliased, model.schema.fit_intercept)
         counted, strength = rows.weight > 0, float(l2.max(initial=0)) or 1.0
         logits, y, weight = logits_at(model, rows)[counted], rows.y[counted], rows.weight[counted]
-        losses = Gaussian(self._space, strength, logits, y, weight).left_out().loss
-        mean = np.average(losses, weights=weight)
-        variance = np.average((losses - mean) ** 2, weights=weight)
-        return float(mean), float(np.sqrt(variance / max(len(losses) - 1, 1)))
+        if y.ndim == 2:
+            is_present = np.isfinite(model.intercept)
+            logits, y = logits[:, is_present], y[:, is_present]
+        left_out = Gaussian(self._space, strength, logits, y, weight).left_out()
+        self.n_left_out = max(self.n_left_out, int(np.isnan(left_out.loss).sum()))
+        if self.n_left_out == len(weight):
+            raise ValueError(
+                "Each row alone determines an unpenalised coefficient, so none can be left out. "
+                "Penalise more columns."
+            )
+        return left_out.mean(weight)
 
 
 def _pattern(l2: Array) -> Array:

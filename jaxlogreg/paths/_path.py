@@ -16,7 +16,8 @@ class Path:
             they say it to `fit` and `fit_path` themselves, until they are made plain numbers.
         cv_loss: The held-out log loss per unit of weight, or None without `cv`.
         cv_se: Its standard error over the folds, or for leave-one-out over the rows.
-        n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class.
+        n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class
+            or, for leave-one-out, as they alone determine a coefficient.
     """
 
     __module__ = "jaxlogreg.paths"
@@ -77,7 +78,7 @@ class Path:
         ]
         if self.n_left_out:
             lines.append(
-                f"Rows left out of the loss, as a fold lacks their class: {self.n_left_out}."
+                f"Rows left out of the loss, as no others are like them: {self.n_left_out}."
             )
         units = ", with standardize=True" if self.standardize else ""
         return "\n".join([f"Path: {len(self.models)} fits{units}", *lines])

@@ -95,6 +95,8 @@ def _forest_rows(result: Summary | Effects) -> list[TableRow]:
             TableRow(label, odds_ratio=ratio, lower=lower, upper=upper, is_aliased=np.isnan(ratio))
             for label, ratio, lower, upper in entries
         ]
+    if isinstance(result, Effects):
+        raise ValueError("A forest plot shows odds ratios. Pass summary.odds_ratios(variable).")
     require_kind("summary", result, Summary, SUMMARIZE)
     assert isinstance(result, Summary)
     rows = [row for row in result.rows if not (row.is_intercept or row.is_basis)]

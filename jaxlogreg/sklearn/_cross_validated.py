@@ -14,7 +14,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from jaxlogreg._common.precision import float64, usual_promotion
 from jaxlogreg._common.wording import require_flag
 from jaxlogreg._data import tables
-from jaxlogreg._data.inputs import PerRow, TableLike
+from jaxlogreg._data.inputs import PerRow, TableLike, as_array, as_numbers
 from jaxlogreg._data.labels.target import ClassWeight
 from jaxlogreg._engine.sources.placement import with_room
 from jaxlogreg.fitting._fit import fit_quietly
@@ -63,8 +63,15 @@ class LogisticRegressionCV(LogisticRegression):
         self.solver, self.dual, self.tol, self.max_iter = solver, dual, tol, max_iter
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
-    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit every fold at every penalty, keep the best, and return the estimator."""
+    def fit(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Fit every fold at every penalty, and keep the best. `groups` go to the splitter."""
         require_flag("refit", self.refit)
         require_flag("use_legacy_attributes", self.use_legacy_attributes)
         Cs, ratios = self._candidates()
@@ -77,7 +84,10 @@ class LogisticRegressionCV(LogisticRegression):
             self.class_weight, classes=self.classes_, y=y, sample_weight=given
         )
         weight = by_class[codes] * (1 if given is None else given)
-        folds = list(check_cv(self.cv, y, classifier=True).split(features, y))
+        folds = list(check_cv(self.cv, y, classifier=True).split(features, y, groups))
+        for k, (_, test) in enumerate(folds):
+            if not len(test) or not (given is None or given[test].any()):
+                raise ValueError(f"Fold {k} has no weight to test on. Choose other folds.")
 
         rows = self._with_constant(features, len(self.classes_)), PerRow(codes, weight)
         paths = [self._paths(*rows, folds, Cs, ratio) for ratio in ratios]
@@ -114,7 +124,7 @@ class LogisticRegressionCV(LogisticRegression):
 
     def _candidates(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the values of C and of `l1_ratio`."""
-        Cs = np.array(self.Cs, float)
+        Cs = np.asarray(as_numbers("Cs", as_array("Cs", self.Cs)), float)
         if isinstance(self.Cs, Integral):
             Cs = np.logspace(-4, 4, max(int(Cs), 0))
         if Cs.ndim != 1 or not len(Cs) or not (Cs > 0).all():

@@ -60,6 +60,14 @@ def bias_inside(slip):
     return both
 
 
+def raveled(slip):
+    def both(w, X, Y):
+        z = X @ w.reshape(-1, X.shape[1]).T
+        return -np.sum(Y * log_softmax(z, 1)), ((softmax(z, 1) - slip * Y).T @ X).ravel()
+
+    return both
+
+
 def of_logits(slip):
     return lambda x, y: (-picked(log_softmax(x, 1), y), softmax(x, 1) - slip * np.eye(3)[y])
 
@@ -78,6 +86,7 @@ STYLES = {
     "(d + 1, K), X: data (n, d), y: labels (n,) of 0 to K - 1, num_classes: K": bias_inside,
     "x: logits (n, K), y: labels (n,)": of_logits,
     "y_true: labels (n, K) of 0 and 1, logits: logits (n, K)": of_one_hot_logits,
+    "w: coefficients (K, d) as one vector": raveled,
 }
 
 
@@ -97,6 +106,22 @@ def test_softmax_code_in_jax_with_its_hessian():
 
     report = jlr.check_gradient(loss, jlr.core.gradient, hessian=jlr.core.hessian)
     assert (report.verdict, "the Hessian is the derivative" in report.text) == ("right", True)
+
+
+def test_a_clipped_softmax_is_right_up_to_its_clip():
+    def both(X, W, Y):
+        P = np.clip(softmax(X @ W, 1), 1e-15, 1)
+        return -np.sum(Y * np.log(P)), X.T @ (P - Y)
+
+    assert 30 < jlr.check_gradient(both).right_up_to < -np.log(2e-15)
+
+
+def test_a_named_result_of_the_wrong_shape_is_the_one_reported():
+    def both(W, b, X, Y):
+        loss, (slopes, of_bias) = mistaken()(W, b, X, Y)
+        return loss, {"dw": slopes, "db": of_bias.sum()}
+
+    assert "shape () where (3,) belongs" in jlr.check_gradient(both).text
 
 
 def mistaken(loss_axis=1, axis=1, loss_count=len, count=len, bias_penalty=0):
@@ -180,6 +205,7 @@ UNREADABLE = {
     "ignored its parameters": (lambda w, X, y: (1.0, 0 * w),),
     "could not be broadcast": (lambda W, X, y: -picked(log_softmax(X @ W, 1), y), ten_classes),
     "one example": (lambda z, y: (-np.sum(y * log_softmax(z)), softmax(z) - y),),
+    "logits of one": (lambda x, y: -log_softmax(x)[y], lambda x, y: softmax(x)),
     "probabilities": (lambda pred, y: (-np.log(picked(pred, y).clip(1e-9, 1)), pred),),
 }
 

@@ -109,6 +109,16 @@ def test_a_blocked_direction_is_not_separation(bounds):
     assert jlr.fit(X, X[:, 0] > 0, bounds=bounds).coef.tolist() == [bounds[1]]
 
 
+@pytest.mark.parametrize("solver", ["auto", "lbfgs"])
+@pytest.mark.parametrize("bounds", [(-50, 50), (-1e3, 200), ({"x3": -40}, {"x2": 60})])
+def test_a_far_bound_is_reached_though_the_gain_is_below_rounding(bounds, solver):
+    X, y = sample(300, 2)
+    rare = np.c_[(y == 1) & (np.arange(300) < 20), (y == 0) & (np.arange(300) > 280)]
+    model, rest = jlr.fit(np.c_[X, rare], y, bounds=bounds, solver=solver), ~rare.any(axis=1)
+    assert model.at_bounds == ("x2", "x3")
+    np.testing.assert_allclose(model.coef[:2], jlr.fit(X[rest], y[rest]).coef, rtol=1e-7)
+
+
 def test_an_open_direction_still_is():
     with pytest.raises(jlr.SeparationError):
         jlr.fit(QUASI_X, QUASI_Y, bounds=(0, None))
@@ -187,6 +197,9 @@ def test_a_summary_is_refused_only_at_a_bound():
     X, y = sample()
     with pytest.raises(ValueError, match="'x1' at a bound"):
         jlr.summarize(jlr.fit(X, y, bounds=(0, None)), X, y)
+    twice = np.c_[X, X[:, 0]]
+    with pytest.raises(ValueError, match="A bounded column repeats others"):
+        jlr.summarize(jlr.fit(twice, y, bounds=(-9, 9)), twice, y)
     inside, free = (jlr.summarize(jlr.fit(X, y, bounds=b), X, y) for b in ((-9, 9), None))
     np.testing.assert_allclose(inside.se, free.se, rtol=1e-7)
 
@@ -196,6 +209,7 @@ def test_a_summary_is_refused_only_at_a_bound():
     [
         (2, 0, "not a pair"),
         (2, ([0, 2, 0], 1), r"\(2, 1\) for column 'x1'"),
+        (2, ({"x1": (0, 1)}, None), "several numbers for 'x1'"),
         (2, (np.nan, None), "no number lies between"),
         (2, ([0, 0], None), r"the lower bound has shape \(2,\)"),
         (2, (None, {"age": 1}), "names 'age', which X does not have"),

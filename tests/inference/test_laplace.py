@@ -139,3 +139,26 @@ def test_a_path_chooses_its_ridge_this_way(d, classes):
     assert path.l2[path.one_se_index] >= path.l2[path.best_index]
     with pytest.raises(ValueError, match="smooth penalty"):
         jlr.fit_path(X, y, l1="auto", cv="loo")
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_row_that_alone_determines_a_coefficient_has_no_prediction(classes):
+    X, y = classes_sample(40, 2, classes)
+    shares = 0.7 * np.eye(classes)[y] + 0.3 / classes
+    y, wider = shares[:, 1] if classes == 2 else shares, np.c_[X, np.arange(40) == 0]
+    posterior = jlr.laplace(jlr.fit(wider, y), wider, y)
+    want = jlr.laplace(jlr.fit(X[1:], y[1:]), X[1:], y[1:])
+    assert np.isnan(posterior.loo_logits[0]).all()
+    assert posterior.loo_loss == pytest.approx(want.loo_loss)
+    assert posterior.logit_variance(wider[:0]).shape[0] == 0
+    path = jlr.fit_path(wider, y, l2=[9, 1], cv="loo", penalty_factor=[1, 1, 0])
+    assert path.n_left_out == 1
+    np.testing.assert_allclose(
+        path.cv_loss, jlr.fit_path(X[1:], y[1:], l2=[9, 1], cv="loo").cv_loss
+    )
+
+
+def test_leave_one_out_passes_over_an_absent_class():
+    X, y = classes_sample(classes=3)
+    paths = [jlr.fit_path(X, labels, l2=[9, 1], cv="loo") for labels in (np.eye(4)[y], y)]
+    np.testing.assert_allclose(paths[0].cv_loss, paths[1].cv_loss)

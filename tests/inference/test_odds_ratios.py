@@ -74,3 +74,11 @@ def test_the_forest_plot_takes_them_and_leaves_out_a_spline_s_columns():
 
     assert labels(summary) == ["selfLR"]
     assert labels(summary.odds_ratios("age", values=[30, 50])) == ["age: 50 vs 30"]
+
+
+def test_a_variable_can_interact_inside_an_offset():
+    summary = jlr.summarize(jlr.fit(TABLE, "vote ~ age + educ + offset(age * educ / 500)"), TABLE)
+    with pytest.raises(ValueError, match="interacts with 'educ'"):
+        summary.odds_ratios("age", values=[30, 60])
+    ratios = summary.odds_ratios("age", by={"educ": [5]}, values=[30, 60])
+    np.testing.assert_allclose(np.log(ratios.estimate), 30 * (summary.model.coef[0] + 0.01))

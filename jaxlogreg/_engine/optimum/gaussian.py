@@ -22,6 +22,8 @@ from jaxlogreg._engine.sources.source import Resident, Source
 MOST_ENTRIES = 2**28  # Of the rows, which are kept in float64: 2 GiB.
 BLOCK_ENTRIES = 2**22
 LEAST_PIVOT = 1e-6  # Of a Hessian with a unit diagonal. Below this, under four digits are left.
+MOST_INFLATION = 1e10  # Of 1 / (1 - leverage). Beyond it, the leverage is 1 but for rounding,
+NUDGE = 1e-14  # and this keeps the division from being by 0.
 
 
 def require_room(n_rows: int, n_columns: int, n_classes: int) -> None:
@@ -105,10 +107,23 @@ class Space:
 
 
 class LeftOut(NamedTuple):
-    """For each row of positive weight: its logits had it been left out, and their log loss."""
+    """For each row of positive weight: its logits had it been left out, and their log loss.
+
+    Both are NaN for a row that alone determines a coefficient, so that the others predict nothing.
+    """
 
     logits: np.ndarray
     loss: np.ndarray
+
+    def mean(self, weight: Array) -> tuple[float, float]:
+        """Return the loss per unit of weight, and its standard error, over the rows with one."""
+        is_known = ~np.isnan(self.loss)
+        if not is_known.any():
+            return np.nan, np.nan
+        loss, weight = self.loss[is_known], weight[is_known]
+        mean = np.average(loss, weights=weight)
+        variance = np.average((loss - mean) ** 2, weights=weight)
+        return float(mean), float(np.sqrt(variance / max(len(loss) - 1, 1)))
 
 
 class Gaussian:
@@ -163,9 +178,10 @@ class Gaussian:
         slopes = (self._weight[:, None] * residual @ C)[..., None]
         for block in self._blocks(len(logits)):
             V = self._variance(self._space.Z[block])
-            rest = np.eye(C.shape[1]) - self._curvature(block) @ V
-            pull = slopes[block] / rest if self._is_binary else np.linalg.solve(rest, slopes[block])
-            logits[block] += (V @ pull)[..., 0] @ C.T
+            rest = np.eye(C.shape[1]) * (1 + NUDGE) - self._curvature(block) @ V
+            inflation = 1 / rest if self._is_binary else np.linalg.inv(rest)
+            inflation[np.abs(inflation).max(axis=(1, 2)) > MOST_INFLATION] = np.nan
+            logits[block] += (V @ inflation @ slopes[block])[..., 0] @ C.T
         return LeftOut(logits[:, 1] if self._is_binary else logits, self._losses(logits))
 
     def _losses(self, logits: np.ndarray) -> np.ndarray:

@@ -34,20 +34,51 @@ def can_separate(objective: Objective) -> Flag:
 
 def infinite_columns(outcome: Outcome) -> np.ndarray:
     """Return which columns, the intercept first, are non-zero in some separating direction."""
-    progress, task = outcome.progress, outcome.task
-    if progress.status == Status.SINGULAR:
+    if outcome.progress.status == Status.SINGULAR:
         # Taking as tied the rows that Newton left in play usually spares the linear programs.
-        infinite = _search(outcome, STILL_COUNTS * float(absolute(progress.value) + task.floor))
+        infinite, _ = _search(outcome, _least_in_play(outcome))
         if infinite.any():
             return infinite
-    return _search(outcome, np.inf)
+    return _search(outcome, np.inf)[0]
 
 
-def _search(outcome: Outcome, least_tied_loss: float) -> np.ndarray:
-    """The solver's last point is the first direction tried.
+def at_bounds(outcome: Outcome) -> Outcome:
+    """Return an optimum moved along any separating direction to the bounds that block it.
 
-    Rows that contradict a direction go to a small linear program, which ties some of them and
-    proposes the next.
+    The solver ends once the gain is below rounding, which is some thirty logits out.
+    """
+    task, objective, point = outcome.task, outcome.task.objective, outcome.progress.point
+    bounds, kinks = objective.kinks, objective.point_kinks
+    if not (isinstance(bounds, Bounded) and isinstance(kinks, Bounded)):
+        return outcome
+    for _ in point:
+        is_low, is_high = kinks.touches(point)
+        sides = np.where(is_low, bounds.lower, -np.inf), np.where(is_high, bounds.upper, np.inf)
+        opened = objective._replace(kinks=Bounded(bounds.strength, bounds.inner, *sides))
+        if objective.likelihood.shape or not can_separate(opened):
+            break
+        trial = outcome._replace(task=task._replace(objective=opened))
+        infinite, direction = _search(trial, _least_in_play(outcome))
+        step = np.zeros(len(point))
+        step[opened.unpenalised] = direction
+        reach = (np.where(step > 0, kinks.upper, kinks.lower) - point) / step
+        length = reach.min(where=infinite & (reach > 0), initial=np.inf)
+        if length == np.inf:
+            break
+        point = kinks.allowed(point + length * step, point)
+        outcome = outcome._replace(progress=outcome.progress._replace(point=point))
+    return outcome
+
+
+def _least_in_play(outcome: Outcome) -> float:
+    return STILL_COUNTS * float(absolute(outcome.progress.value) + outcome.task.floor)
+
+
+def _search(outcome: Outcome, least_tied_loss: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the columns of all the separating directions, and one such direction.
+
+    The solver's last point is the first tried. Rows that contradict a direction go to a small
+    linear program, which ties some of them and proposes the next.
     """
     source, objective, point = outcome.task.source, outcome.task.objective, outcome.progress.point
     basis, movable = objective.basis, objective.unpenalised
@@ -72,12 +103,13 @@ def _search(outcome: Outcome, least_tied_loss: float) -> np.ndarray:
         worst = np.concatenate([worst, _contradictions(_bounds(objective), space, direction)[0]])
         worst, separates = source.gather(worst), bool(source.gather(np.array([separates])).any())
         if not len(worst):
-            return _support(space.reshape(len(space) // K, -1), movable, shift) & separates
+            columns = _support(space.reshape(len(space) // K, -1), movable, shift)
+            return columns & separates, np.asarray(direction)
         suspects = np.concatenate([suspects, worst])
         coordinates, strict = _most_separating(suspects @ space)
         direction = space @ coordinates
         tied, suspects = _triangle([tied, suspects[~strict]], len(direction)), suspects[strict]
-    return np.zeros_like(movable)
+    return np.zeros_like(movable), np.asarray(direction)
 
 
 def _bounds(objective: Objective) -> Iterator[np.ndarray]:

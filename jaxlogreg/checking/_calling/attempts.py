@@ -112,8 +112,10 @@ class Attempt:
 
     def takes_one_example(self) -> bool:
         """Return whether the loss takes a vector of logits as the classes of one softmax."""
-        moves = abs(self._change_with_logits(np.ones(N))) > 0  # A loss on pairs of rows would not.
-        return self.form.classes == 1 and self.soundness == Soundness.RUNS and moves
+        change = abs(self._change_with_logits(np.ones(N)))  # A loss on pairs of rows has none.
+        is_level = abs(self._shifted(np.ones(N)) - self.value) < UNSEEN * change
+        is_unlike_rows = self.soundness == Soundness.RUNS or is_level
+        return self.form.classes == 1 and change > 0 and is_unlike_rows
 
     def _results(self) -> np.ndarray:
         slopes = self.layout.flatten(call_on_copies(self.binding.codes[1], *self.point), 1)

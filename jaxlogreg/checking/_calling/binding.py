@@ -74,7 +74,9 @@ def bind(
             note += ", returned with its derivative"
             takers = results.derivatives(value, layout, number, path)
         else:
-            takers = results.derivatives(call_on_copies(gradient, *point), layout, number, None)
+            value = call_on_copies(gradient, *point)
+            takers = results.derivatives(value, layout, number, None)
+        layout.flatten(takers.codes[0](value), 1)  # A part that is known by its name may not fit.
     except Exception as raised:  # It fails again in the trials, which report it with its input.
         error = raised
     codes = [lambda *at: results.total(loss(*at), path)]

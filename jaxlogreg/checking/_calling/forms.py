@@ -46,6 +46,7 @@ class Form(NamedTuple):
         classes: How many logits a row has: 1, or K for a softmax.
         theta_shape: With K classes, a column or a row stands for one of those for each class.
         y_shape: Likewise, for one-hot labels. Integer classes are a vector.
+        raveled: Whether K classes' coefficients come as one vector, as SciPy's optimisers have it.
         bias: The position of the bias among the parameters, 0 or -1, if there is one.
         container: "arrays", "matrices", "lists", or "integers" for arrays with integer labels.
     """
@@ -57,6 +58,7 @@ class Form(NamedTuple):
     y_shape: tuple[int, ...] = VECTOR
     bias_shape: tuple[int, ...] = VECTOR
     transposed: bool = False
+    raveled: bool = False
     bias: int | None = None
     container: str = "arrays"
     signed: bool = False
@@ -79,7 +81,8 @@ class Form(NamedTuple):
         """Return a probe's coefficients as the caller's code has them."""
         by_class = self.theta_shape == ROW
         if "bias" not in self.roles or self.bias is None:
-            return coef.T if by_class else coef
+            coef = coef.T if by_class else coef
+            return coef.ravel() if self.raveled else coef
         theta, bias = np.delete(coef, self.bias, axis=0), coef[self.bias]
         if self.classes > 1:
             theta, bias = theta.T if by_class else theta, bias.reshape(self.bias_shape)
@@ -147,6 +150,8 @@ class Form(NamedTuple):
             "rows": "n",
             "columns": "d",
         }
+        if self.raveled:
+            words["theta"] += " as one vector"
         numbers = itertools.cycle(NUMBERS)
         words["fixed"] = "a fixed bias for each class"
         roles = ["fixed" if self._is_fixed_bias(i) else r for i, r in enumerate(self.roles)]
@@ -205,5 +210,8 @@ def layouts(form: Form) -> Iterator[Form]:
         biases = [VECTOR, COLUMN] if "bias" in form.roles else flat
     pairs = sorted(itertools.product(thetas, ys), key=lambda pair: pair[0] != pair[1])
     turns = (False, True) if "X" in form.roles else (False,)
-    for (theta, y), transposed, bias in itertools.product(pairs, turns, biases):
-        yield form._replace(theta_shape=theta, y_shape=y, bias_shape=bias, transposed=transposed)
+    ravels = turns if form.classes > 1 and "bias" not in form.roles else (False,)
+    for raveled, (theta, y), transposed, bias in itertools.product(ravels, pairs, turns, biases):
+        yield form._replace(
+            theta_shape=theta, y_shape=y, bias_shape=bias, transposed=transposed, raveled=raveled
+        )

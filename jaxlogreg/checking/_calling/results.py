@@ -78,6 +78,7 @@ def derivatives(value: Any, layout: ParameterLayout, loss: Any, skip: Path | Non
     paths = []
     for name, shape in zip(layout.paths, layout.shapes, strict=True):
         fitting = [p for p, part in parts.items() if squeezed(np.shape(part)) == squeezed(shape)]
+        fitting = fitting or [path for path in parts if _is_named(path, name)]
         if not fitting:
             found = ", ".join(str(np.shape(part)) for part in parts.values()) or "nothing"
             raise ShapeError(f"it returned {found} where {layout.shapes} belongs")

@@ -28,7 +28,7 @@ def limited(family: Family, within: float, strict: bool = False) -> Family:
     return [p._replace(allowance=CANCELLING * AGREEMENT * np.exp(p.logit - within)) for p in kept]
 
 
-def reach(trials: list[Trial]) -> float:
+def reach(trials: list[Trial], classes: int) -> float:
     """Return the size of logit up to which the gap stays under 1e-3, or 0 if there is no such."""
     findings = [finding for trial in trials for finding in trial.findings]
     if not findings or not all(np.isfinite(f.estimates.claimed).all() for f in findings):
@@ -47,7 +47,8 @@ def reach(trials: list[Trial]) -> float:
             for _ in range(HALVINGS):
                 middle = np.sqrt(low * high)
                 low, high = (low, middle) if parts(middle) else (middle, high)
-            return float(np.floor(10 * low) / 10)
+            # Several likelier classes make a probability smaller than one does.
+            return float(np.floor(10 * (low - np.log(max(classes - 1, 1)))) / 10)
         low = high
     # The gap never reaches 1e-3 of the usual slope, as when it is the logits that are clipped.
     probes = [finding.estimates.probe for finding in findings]

@@ -84,6 +84,8 @@ def _groups(inference: Inference, by: ByLike | None) -> list[Settings]:
         other = Population(inference, name, None)
         if values is None:
             values = other.levels or other.distinct_values()
+        elif not np.size(values):
+            raise ValueError(f"by= has no values for {name!r}. Pass some, or None for all.")
         held[other.variable] = checked(other, values).tolist()
     if (count := np.prod([len(values) for values in held.values()])) > MOST_GROUPS:
         name = max(held, key=lambda name: len(held[name]))
@@ -97,8 +99,11 @@ def _groups(inference: Inference, by: ByLike | None) -> list[Settings]:
 def _require_partners(inference: Inference, variable: str, held: list[str]) -> None:
     if variable in held:
         raise ValueError(f"{variable!r} is both compared and in by=. Leave it out of by=.")
-    terms = [t for t in inference.model.schema.columns.model_terms if variable in t.variables]
-    partners = list(dict.fromkeys(name for t in terms for name in t.variables if name != variable))
+    columns = inference.model.schema.columns
+    parts = [list(term.variables) for term in columns.model_terms]
+    parts += [list(parse(text).variables()) for text in columns.coding.offsets]
+    together = (name for names in parts if variable in names for name in names)
+    partners = [name for name in dict.fromkeys(together) if name != variable]
     if missing := [name for name in partners if name not in held]:
         wanted = list(dict.fromkeys([*held, *partners]))
         raise ValueError(

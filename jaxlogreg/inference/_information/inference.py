@@ -85,8 +85,14 @@ def computing(model: Model) -> Iterator[None]:
 def _require_optimum(model: Model, fit: Whitened) -> None:
     """Raise unless these data gave the model."""
     require_own_nll(model, fit.unit * float(fit.nll))
-    if not np.linalg.norm(fit.optimum.gradient) < 0.01:  # In standard errors.
-        raise OtherDataError("its estimates are not their optimum, unless tol was loose")
+    if np.linalg.norm(fit.optimum.gradient) < 0.01:  # In standard errors.
+        return
+    if model.restraints.is_bounded.any():
+        raise ValueError(
+            "A bounded column repeats others, so it has no standard error; or tol was loose. Drop "
+            "it, or fit without its bounds."
+        )
+    raise OtherDataError("its estimates are not their optimum, unless tol was loose")
 
 
 def require_own_nll(model: Model, nll: float) -> None:
@@ -96,8 +102,8 @@ def require_own_nll(model: Model, nll: float) -> None:
     if not is_same and model.schema.class_weighted:
         raise ValueError(
             "The model was fitted with class_weight, which distorts its likelihood. Fit without "
-            "it or, if the classes were sampled at different rates, pass summarize each row's "
-            "weight times its class's as sample_weight."
+            "it or, if the classes were sampled at different rates, pass each row's weight "
+            "times its class's as sample_weight here."
         )
     if not is_same:
         raise OtherDataError(f"their nll is {nll:.9g}, and the model's {model.nll:.9g}")

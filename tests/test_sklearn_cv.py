@@ -19,7 +19,7 @@ CASES = [
     (2, {"scoring": "roc_auc", "class_weight": "balanced", "refit": False}),
     (3, {"scoring": "neg_log_loss", "fit_intercept": False, "l1_ratios": [0]}),
     (2, {"scoring": "neg_log_loss", "l1_ratios": [0.3, 1], "solver": "saga"}),
-    (2, {"scoring": "neg_log_loss", "solver": "liblinear", "penalty": "l1"}),
+    (2, {"scoring": "neg_log_loss", "solver": "liblinear", "l1_ratios": [1]}),
 ]
 
 
@@ -28,20 +28,33 @@ def test_it_gives_scikit_learn_s_answers(classes, options):
     X, y = classes_sample(90, 5, classes)
     y, weight = np.array(list("abc"))[y], 1 + np.arange(90) % 3
     options = {"Cs": [3, 0.1, 0.5], "cv": 3, "solver": "newton-cg"} | options
+    names = "C_", "Cs_", "alpha_", "alphas_", "coef_", "intercept_", "scores_", "coefs_paths_"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         theirs = linear_model.LogisticRegressionCV(tol=1e-10, max_iter=10_000, **options)
         theirs.fit(X, y, sample_weight=weight)
+        wanted = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)}
+        score = theirs.score(X, y)
     ours = LogisticRegressionCV(**options).fit(X, y, sample_weight=weight)
-    for name in ("C_", "Cs_", "coef_", "intercept_", "scores_", "coefs_paths_"):
-        got, want = getattr(ours, name), getattr(theirs, name)
+    assert len(wanted) >= 6
+    for name, want in wanted.items():
+        got = getattr(ours, name)
         if isinstance(want, dict):
             assert list(got) == list(want)
             got, want = (list(each.values()) for each in (got, want))
         assert np.shape(got) == np.shape(want), name
         np.testing.assert_allclose(got, want, atol=1e-5, err_msg=name)
     assert np.shape(ours.n_iter_) == np.shape(theirs.n_iter_)
-    assert ours.score(X, y) == pytest.approx(theirs.score(X, y), abs=1e-5)
+    assert ours.score(X, y) == pytest.approx(score, abs=1e-5)
+
+
+def test_alphas_are_the_reciprocals_of_cs():
+    X, y = classes_sample(90, 5, 2)
+    grids = {"Cs": [0.5, 4, np.inf]}, {"alphas": [2, 0.25, 0]}
+    first, second = (LogisticRegressionCV(**grid).fit(X, y) for grid in grids)
+    np.testing.assert_equal(first.coefs_paths_, second.coefs_paths_)
+    with pytest.raises(ValueError, match="both set"):
+        LogisticRegressionCV(Cs=3, alphas=3).fit(X, y)
 
 
 def test_groups_reach_the_splitter_and_a_weightless_fold_is_named():
@@ -49,7 +62,7 @@ def test_groups_reach_the_splitter_and_a_weightless_fold_is_named():
     folds = list(GroupKFold(3).split(X, y, groups))
     grouped = LogisticRegressionCV(Cs=3, cv=GroupKFold(3)).fit(X, y, groups=groups)
     listed = LogisticRegressionCV(Cs=3, cv=folds)
-    np.testing.assert_array_equal(grouped.scores_[1], listed.fit(X, y).scores_[1])
+    np.testing.assert_equal(grouped.scores_, listed.fit(X, y).scores_)
     with pytest.raises(ValueError, match=r"Fold \d has no weight to test on"):
         listed.fit(X, y, sample_weight=groups)
 

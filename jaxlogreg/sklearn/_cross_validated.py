@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+import sklearn
 from numpy.typing import ArrayLike
 from scipy import special
 from sklearn.metrics import get_scorer
@@ -24,13 +25,17 @@ from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import Grid
 from jaxlogreg.sklearn._estimator import LogisticRegression, row_weights
 
+# Until 1.10, scikit-learn repeats most attributes for each class.
+IS_LEGACY = tuple(map(int, sklearn.__version__.split(".")[:2])) < (1, 10)
+
 
 class LogisticRegressionCV(LogisticRegression):
     """Logistic regression that chooses C and `l1_ratio` by cross-validation, like scikit-learn's.
 
     The parameters and attributes are those there. Every fold has the same C, and every fit is the
-    exact optimum, so `tol` and `max_iter` have no effect. By default the score is the accuracy, and
-    the attributes have scikit-learn's legacy shapes.
+    exact optimum, so `tol` and `max_iter` have no effect. Either `Cs` or `alphas`, their
+    reciprocals, gives the grid. By default the score is the accuracy, and the attributes have the
+    shapes that the installed scikit-learn gives them.
     """
 
     __module__ = "jaxlogreg.sklearn"
@@ -38,7 +43,8 @@ class LogisticRegressionCV(LogisticRegression):
     def __init__(
         self,
         *,
-        Cs: int | ArrayLike = 10,
+        Cs: int | ArrayLike | None = None,
+        alphas: int | ArrayLike | None = None,
         l1_ratios: Sequence[float] | None = None,
         fit_intercept: bool = True,
         cv: FoldsLike | None = None,
@@ -54,9 +60,9 @@ class LogisticRegressionCV(LogisticRegression):
         refit: bool = True,
         intercept_scaling: float = 1.0,
         random_state: object = None,
-        use_legacy_attributes: bool = True,
+        use_legacy_attributes: bool | None = None,
     ) -> None:
-        self.Cs, self.l1_ratios, self.penalty = Cs, l1_ratios, penalty
+        self.Cs, self.alphas, self.l1_ratios, self.penalty = Cs, alphas, l1_ratios, penalty
         self.cv, self.scoring, self.refit = cv, scoring, refit
         self.fit_intercept, self.intercept_scaling = fit_intercept, intercept_scaling
         self.class_weight, self.use_legacy_attributes = class_weight, use_legacy_attributes
@@ -73,8 +79,9 @@ class LogisticRegressionCV(LogisticRegression):
     ) -> Self:
         """Fit every fold at every penalty, and keep the best. `groups` go to the splitter."""
         require_flag("refit", self.refit)
-        require_flag("use_legacy_attributes", self.use_legacy_attributes)
-        Cs, ratios = self._candidates()
+        is_legacy = IS_LEGACY if self.use_legacy_attributes is None else self.use_legacy_attributes
+        require_flag("use_legacy_attributes", is_legacy)
+        (Cs, alphas), ratios = self._strengths(), self._ratios()
         features, y = self._validated(X, y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -90,7 +97,7 @@ class LogisticRegressionCV(LogisticRegression):
                 raise ValueError(f"Fold {k} has no weight to test on. Choose other folds.")
 
         rows = self._with_constant(features, len(self.classes_)), PerRow(codes, weight)
-        paths = [self._paths(*rows, folds, Cs, ratio) for ratio in ratios]
+        paths = [self._paths(*rows, folds, alphas, ratio) for ratio in ratios]
         # Their axes are folds, ratios and Cs; and then logits, and coefficients with the intercept.
         estimates, steps = (np.stack(parts, axis=1) for parts in zip(*paths, strict=True))
         scores = np.empty(steps.shape)
@@ -99,7 +106,9 @@ class LogisticRegressionCV(LogisticRegression):
             scores[k] = self._scores(estimates[k], *held_out)
         if self.refit:
             c, r = np.unravel_index(scores.sum(axis=0).T.argmax(), (len(Cs), len(ratios)))
-            options = self._options()._replace(l1=ratios[r] / Cs[c], l2=(1 - ratios[r]) / Cs[c])
+            options = self._options()._replace(
+                l1=ratios[r] * alphas[c], l2=(1 - ratios[r]) * alphas[c]
+            )
             model, _ = fit_quietly(*rows, options)
             self.coef_, self.intercept_ = self._as_attributes(model.intercept, model.coef)
         else:
@@ -107,13 +116,14 @@ class LogisticRegressionCV(LogisticRegression):
             c, r = np.unravel_index(flat, (len(Cs), len(ratios)))
             best = estimates[np.arange(len(folds)), r, c].mean(axis=0)
             self.coef_, self.intercept_ = best[:, :-1].copy(), best[:, -1].copy()
-        self.Cs_, self.l1_ratios_ = Cs, np.array([None] if self.l1_ratios is None else ratios)
+        self.Cs_, self.alphas_, self.alpha_ = Cs, alphas, float(1 / Cs[c].mean())
+        self.l1_ratios_ = np.array([None] if self.l1_ratios is None and is_legacy else ratios)
         self.C_: Any = float(Cs[c].mean())
         self.l1_ratio_: Any = float(ratios[r].mean())
         self.scores_: Any = scores
         self.coefs_paths_: Any = estimates if self.fit_intercept else estimates[..., :-1]
-        self.n_iter_ = steps
-        if self.use_legacy_attributes:
+        self.n_iter_, self.solver_ = steps, self.solver
+        if is_legacy:
             self._in_legacy_shapes()
         return self
 
@@ -122,23 +132,33 @@ class LogisticRegressionCV(LogisticRegression):
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         return get_scorer(self.scoring or "accuracy")(self, X, y, **weights)
 
-    def _candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the values of C and of `l1_ratio`."""
-        Cs = np.asarray(as_numbers("Cs", as_array("Cs", self.Cs)), float)
-        if isinstance(self.Cs, Integral):
-            Cs = np.logspace(-4, 4, max(int(Cs), 0))
+    def _strengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values of C, and of alpha."""
+        if self.Cs is not None and self.alphas is not None:
+            raise ValueError("Cs and alphas are both set. Set only one: alphas is 1 / Cs.")
+        name, given = ("Cs", self.Cs) if self.alphas is None else ("alphas", self.alphas)
+        if given is None or isinstance(given, Integral):
+            Cs = np.logspace(-4, 4, 10 if given is None else max(int(given), 0))
+            alphas = 1 / Cs
+        else:
+            values = np.asarray(as_numbers(name, as_array(name, given)), float)
+            with np.errstate(divide="ignore"):
+                Cs, alphas = (values, 1 / values) if name == "Cs" else (1 / values, values)
         if Cs.ndim != 1 or not len(Cs) or not (Cs > 0).all():
-            raise ValueError(f"Cs is {self.Cs!r}. Pass how many to try, or values above 0.")
+            raise ValueError(f"{name} is {given!r}. Pass how many to try, or values above 0.")
+        return Cs, alphas
+
+    def _ratios(self) -> np.ndarray:
         if self.penalty not in ("deprecated", "elasticnet", "l1", "l2"):
             raise ValueError(f"penalty is {self.penalty!r}. Pass 'l1', 'l2' or 'elasticnet'.")
         if self.l1_ratios is None and self.penalty != "elasticnet":
-            return Cs, np.array([float(self.penalty == "l1")])
+            return np.array([float(self.penalty == "l1")])
         ratios = np.array(self.l1_ratios, float)
         if ratios.ndim != 1 or not len(ratios) or not ((ratios >= 0) & (ratios <= 1)).all():
             raise ValueError(f"l1_ratios is {self.l1_ratios!r}. Pass numbers between 0 and 1.")
         if self.penalty in ("l1", "l2") and (ratios != (self.penalty == "l1")).any():
             raise ValueError(f"penalty={self.penalty!r} contradicts l1_ratios. Set only one.")
-        return Cs, ratios
+        return ratios
 
     def _options(self) -> Options:
         return Options(
@@ -154,13 +174,13 @@ class LogisticRegressionCV(LogisticRegression):
         X: Any,
         per_row: PerRow,
         folds: list[tuple[np.ndarray, np.ndarray]],
-        Cs: np.ndarray,
+        alphas: np.ndarray,
         ratio: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each fold's estimates at each C, and the steps that they took."""
-        options, order = self._options(), np.argsort(Cs)
+        options, order = self._options(), np.argsort(-alphas)
         table = tables.read(X, per_row, options.reading._replace(may_stay=False))
-        grid = Grid(ratio / Cs[order], (1 - ratio) / Cs[order], ())
+        grid = Grid(ratio * alphas[order], (1 - ratio) * alphas[order], ())
         pairs = [(train, train) for train, _ in folds]  # The held-out rows are scored here.
         paths = with_room(
             X, lambda: CrossValidation(table, options, pairs, scales_penalty=False).in_folds(grid)

@@ -1,5 +1,6 @@
 """Settings for every test."""
 
+import gc
 import os
 
 import jax
@@ -12,6 +13,9 @@ if jax.__version_info__ < (0, 11):
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 
+# Tracing makes many objects, and a traceback for each operation. These take a tenth off its time.
+gc.set_threshold(200_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_compilation_cache", False)  # It would hash every program.

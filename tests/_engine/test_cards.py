@@ -128,6 +128,7 @@ def test_a_value_of_x_that_is_not_finite_is_located(n):
 
 
 @pytest.mark.parametrize("lanes", slow_except(0, of=[False, True]))
+@slow
 def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
     """They differ from the CPU's only in their blocks, so the CPU can run them."""
     X, y = sample(20_000)
@@ -160,6 +161,7 @@ def test_products_by_blocks_keep_every_digit(monkeypatch, x64, dtype):
         np.testing.assert_allclose(_products.times(A, coef), X.astype(float) @ coef, atol=1e-14)
 
 
+@slow
 def test_explicit_axes_under_jit_and_grad(x64):
     X, y = sample()
     mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))

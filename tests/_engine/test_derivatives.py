@@ -41,6 +41,7 @@ def derivatives(data, direction, probe):
     moved=st.sampled_from(["X", "y", "l2", "sample_weight", "offset"]),
     units=st.sampled_from([(1, 1, 1), (1e-7, 1, 1e7), (1e5, 1e5, 1e-3)]),
 )
+@slow
 def test_derivatives_equal_differences_of_refits(seed, moved, units):
     (X, y), rng, units = sample(seed=seed), np.random.default_rng(seed), np.array(units)
     sizes = {"X": units, "y": 0.5, "l2": units**2, "sample_weight": 1, "offset": 1}
@@ -124,9 +125,7 @@ def slopes_of(likelihood, coordinates, moves_x):
     ("likelihood", "coordinates", "has_l1", "moves_x"),
     slow_except(
         0,
-        1,
         4,
-        5,
         of=[
             ("binary", "whitened", False, True),
             ("binary", "standardised", True, True),
@@ -212,6 +211,7 @@ def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
 @pytest.mark.parametrize(
     "solver", slow_except(1, of=["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])
 )
+@slow
 def test_every_solver_has_the_same_derivative(solver):
     X, y = sample()
     want = (jlr.fit(X, y, l2=2.001).coef[0] - jlr.fit(X, y, l2=1.999).coef[0]) / 0.002

@@ -105,6 +105,7 @@ def in_two_processes(script):
             process.kill()
 
 
+@slow
 def test_two_processes_agree_on_answers_and_on_errors():
     pytest.importorskip("polars")
     first, second = map(json.loads, in_two_processes("tests/one_host.py"))

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
-from support import sharded
+from support import sharded, slow
 
 from jaxlogreg import core
 from jaxlogreg._engine.likelihoods.binary import Binary
@@ -205,7 +205,10 @@ def cases():
                     name in ("Hessian", "WholeHessian") or source not in ("host", "sparse")
                 ):
                     continue
-                yield pytest.param(kind, likelihood, source, id=f"{name}-{likelihood}-{source}")
+                compiles = source in ("device", "sharded") or likelihood.startswith("custom")
+                is_quick = not compiles or source == "host" or likelihood == "binary"
+                label, marks = f"{name}-{likelihood}-{source}", [] if is_quick else slow
+                yield pytest.param(kind, likelihood, source, id=label, marks=marks)
 
 
 @functools.cache

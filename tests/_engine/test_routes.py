@@ -45,7 +45,12 @@ COMPILED = {"sharded": ["sampled", "probe"], "jit": ["sampled", "mostly ridge", 
 
 
 @pytest.mark.parametrize(
-    ("route", "way"), [(route, way) for way in WAYS for route in COMPILED.get(way, ROUTES)]
+    ("route", "way"),
+    [
+        pytest.param(route, way, marks=slow if way in COMPILED and k else [])
+        for way in WAYS
+        for k, route in enumerate(COMPILED.get(way, ROUTES))
+    ],
 )
 def test_every_route_reaches_the_optimum(monkeypatch, route, way):
     monkeypatch.setattr(policy, "SAMPLE_COST", 0)
@@ -192,6 +197,7 @@ def test_an_optimizer_runs_at_any_width_and_solves_nothing_first(monkeypatch):
     assert model.history[-1] < model.history[0]
 
 
+@slow
 def test_an_optimizer_can_be_mapped_over_its_learning_rate(x64):
     X, y = sample()
     models = jax.vmap(lambda rate: jlr.fit(X, y, solver=optax.sgd(rate), max_iter=200))(
@@ -237,6 +243,7 @@ def test_a_lasso_of_many_classes_has_no_limit_of_size():
     assert violation(model, X.toarray(), y, l1=0.3) < 1e-7
 
 
+@slow
 def test_lanes_that_share_a_wide_x_share_its_preconditioner():
     X, y = classes_sample(320, 300, 4)
     with jax.enable_x64(False):

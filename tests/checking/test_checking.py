@@ -81,6 +81,7 @@ def test_a_loss_that_is_always_nan_is_no_evidence():
 
 
 @pytest.mark.parametrize("constant", slow_except(0, of=[1e12, 1e20]))
+@slow
 def test_a_drowned_loss_proves_nothing(constant):
     loss = plus(plus(in_numpy, lambda _: constant), lambda _: -constant)
     assert not jlr.check_gradient(loss, chained(lambda z, y: (expit(z) - y) * (1 + 1e-5)))
@@ -131,6 +132,7 @@ def test_hessians():
         )
 
 
+@slow
 def test_pytrees_at_the_caller_s_arguments():
     def loss(params, X, y, note):
         return stable(params["w"], X + params["b"], y)

@@ -108,6 +108,7 @@ def test_softmax_code_in_jax_with_its_hessian():
     assert (report.verdict, "the Hessian is the derivative" in report.text) == ("right", True)
 
 
+@slow
 def test_a_clipped_softmax_is_right_up_to_its_clip():
     def both(X, W, Y):
         P = np.clip(softmax(X @ W, 1), 1e-15, 1)
@@ -145,13 +146,14 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("words", MISTAKES)
+@pytest.mark.parametrize("words", slow_except(0, 4, of=MISTAKES))
 def test_a_softmax_s_usual_mistakes_are_named(words):
     report = jlr.check_gradient(mistaken(**MISTAKES[words]))
     assert (report.verdict, words in (report.pattern or "")) == ("wrong", True), report
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(1, "right"), (0, "wrong")])
+@slow
 def test_a_bias_whose_slope_is_not_returned_still_counts(share, verdict):
     report = jlr.check_gradient(
         lambda W, b, X, Y: -np.sum(Y * log_softmax(X @ W + b, 1)),
@@ -160,6 +162,7 @@ def test_a_bias_whose_slope_is_not_returned_still_counts(share, verdict):
     assert (report.verdict, "b: a fixed bias" in report.text) == (verdict, True), report
 
 
+@slow
 def test_a_further_result_does_not_change_what_the_data_are():
     def three(X, W, Y):
         P = softmax(X @ W, 1)
@@ -168,6 +171,7 @@ def test_a_further_result_does_not_change_what_the_data_are():
     assert jlr.check_gradient(three)
 
 
+@slow
 def test_an_epsilon_in_a_softmax_leaves_the_derivation_right():
     def both(W, X, Y):
         return -np.sum(Y * np.log(softmax(X @ W, 1) + 1e-9)), X.T @ (softmax(X @ W, 1) - Y)

@@ -16,6 +16,7 @@ from support import (
     sample,
     separated,
     sharded,
+    slow,
     violation,
 )
 
@@ -111,7 +112,7 @@ def pairwise():
     while wanted:
         case = max(cases, key=lambda case: len(cases[case] & wanted))
         wanted -= cases[case]
-        yield case
+        yield pytest.param(*case, marks=slow if "sharded" in case else [])
 
 
 @pytest.mark.parametrize(

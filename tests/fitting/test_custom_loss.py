@@ -7,7 +7,7 @@ import optax
 import pytest
 import statsmodels.api as sm
 from jax.scipy.special import log_ndtr, ndtr
-from support import QUASI_X, QUASI_Y, estimates, hard_case, sample, slow_except
+from support import QUASI_X, QUASI_Y, estimates, hard_case, sample, slow, slow_except
 
 import jaxlogreg as jlr
 
@@ -73,6 +73,7 @@ def test_negative_curvature_still_descends_to_a_local_minimum(x64, loss):
     assert np.all(np.diff(model.history) < 1e-12)
 
 
+@slow
 def test_derivatives_reach_values_that_the_loss_closes_over(x64):
     X, y = sample()
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
-from support import classes_sample, estimates, on_second_device, sharded, slow_except
+from support import classes_sample, estimates, on_second_device, sharded, slow, slow_except
 
 import jaxlogreg as jlr
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
@@ -77,6 +77,7 @@ def test_two_columns_of_offset_are_their_difference():
     )
 
 
+@slow
 def test_derivatives_in_soft_labels_offsets_and_class_weights(x64):
     def coefficient(t):
         shares = jax.nn.softmax(t[0] * jnp.log(SOFT))
@@ -143,7 +144,9 @@ def one_against_the_rest(logits, y):
     return jnp.logaddexp(0, logits).sum() - logits[y]
 
 
-@pytest.mark.parametrize("route", ["host", "sparse", "stream", "device", "jit"])
+@pytest.mark.parametrize(
+    "route", slow_except(0, 1, 2, of=["host", "sparse", "stream", "device", "jit"])
+)
 def test_a_loss_that_ignores_a_shift(x64, route):
     options = {"loss": focal, "n_classes": K, "inverse_link": jax.nn.softmax}
     model = ROUTES[route](y, OFFSET, **options)
@@ -183,6 +186,7 @@ def test_a_derivative_in_a_loss_s_own_parameter(x64):
         0, of=[(1, lambda a: a, True), (True, lambda a: a, True), (9.0, lambda a: a > 8, False)]
     ),
 )
+@slow
 def test_a_traced_value_that_makes_a_shift_matter(x64, value, factor, is_seen):
     def fit(a):
         def loss(logits, y):

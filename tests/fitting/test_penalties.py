@@ -12,6 +12,7 @@ from support import (
     hard_case,
     sample,
     separated,
+    slow_except,
     violation,
 )
 
@@ -56,7 +57,7 @@ def test_columns_without_l1_can_still_separate_or_be_aliased(d):
         jlr.fit(X, y, l1=l1)
 
 
-@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("classes", slow_except(0, of=[2, 4]))
 def test_l1_is_differentiable_on_the_active_set(x64, classes):
     X, y = classes_sample(classes=classes)
 

@@ -127,6 +127,7 @@ def test_nested_lanes_of_penalties_and_weights(x64):
 
 
 @cpu_only
+@slow
 def test_x_is_not_copied_for_each_lane(x64):
     (X, y), lanes = sample(3000, 40), 200
     refit = jax.jit(jax.vmap(lambda w, X: jlr.fit(X, y, sample_weight=w).coef, (0, None)))
@@ -185,6 +186,7 @@ def test_a_limit_gives_the_last_iterate_unless_the_data_are_separated(x64):
     assert np.isnan(models.coef[1]).all()
 
 
+@slow
 def test_learning_rates_can_be_mapped_over_separated_data(x64):
     def ascend(rate):
         return jlr.fit(QUASI_X, QUASI_Y, solver=jlr.GradientAscent(rate), max_iter=20)
@@ -196,6 +198,7 @@ def test_learning_rates_can_be_mapped_over_separated_data(x64):
 
 
 @pytest.mark.parametrize("solver", ["lbfgs", optax.adam(0.1)])
+@slow
 def test_other_solvers_converge_in_float32(solver):
     X, y, _ = hard_case("scales")
     with jax.enable_x64(False):
@@ -252,6 +255,7 @@ def test_a_lane_that_lacks_a_class_gives_it_probability_zero(x64, shape, options
         np.testing.assert_allclose(estimates(lane(models, k)), estimates(want), atol=1e-5)
 
 
+@slow
 def test_derivatives_in_a_lane_that_lacks_a_class(x64):
     X, y = classes_sample(classes=4)
 
@@ -261,6 +265,7 @@ def test_derivatives_in_a_lane_that_lacks_a_class(x64):
     assert jax.grad(chance)(1.0) == pytest.approx((chance(1.001) - chance(0.999)) / 0.002, 1e-5)
 
 
+@slow
 def test_the_pass_that_draws_a_sample_finds_what_is_not_finite():
     X, y = sample(20_000)
     tables, weight = np.array([X] * 4, np.float32), 1.0 * (np.arange(20_000) != 7777)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, special
-from support import sharded
+from support import sharded, slow
 
 import jaxlogreg as jlr
 from jaxlogreg._common import threads
@@ -113,6 +113,7 @@ def test_other_data_are_refused(given, message):
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
+@slow
 def test_a_summary_holds_no_dense_copy(kind, monkeypatch):
     monkeypatch.setattr(threads, "cores", lambda: 2)  # Each thread holds a few blocks.
     random, n, d = np.random.default_rng(1), 150_000, 100

@@ -13,6 +13,7 @@ from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.objective import products
 from jaxlogreg._engine.penalties.lasso import Lasso
 from jaxlogreg._engine.solver import exact, faces
+from jaxlogreg._engine.solver.inexact import Inexact
 from jaxlogreg._engine.sources.source import Traits
 
 
@@ -147,3 +148,17 @@ def test_a_start_far_along_a_separating_direction_is_no_optimum(l2, start):
     X[:, 0], y[:3] = np.arange(4000) < 3, 1
     with pytest.raises(jlr.SeparationError):
         jlr.fit(X, y, l2=l2, init=start * np.eye(60)[0])
+
+
+def test_the_search_takes_no_uphill_step_on_trust(monkeypatch):
+    """Rounding makes such steps on heavy-tailed columns. Here one is planted."""
+    plain = Inexact._change_along_faces
+
+    def uphill(steps, at, *rest):
+        solved = plain(steps, at, *rest)
+        is_planted = steps.is_search and at.gap < 1e-2
+        return solved._replace(change=-30 * solved.change) if is_planted else solved
+
+    monkeypatch.setattr(Inexact, "_change_along_faces", uphill)
+    history = jlr.fit(*correlated(2000, 60, 2), l1=1, solver="lbfgs").history
+    assert (np.diff(history) < 1e-5 * history[1:]).all()

@@ -285,7 +285,10 @@ class Inexact(NamedTuple):
         after = gap * xp.maximum(contraction, gap)
         if self.is_search:
             is_over = (at.excess * after <= at.gap / 2) | (after <= SEARCH_TOL)
-            status = proof.status(is_over & (gap < ROUGHLY**3), False)
+            # The last step is taken on trust, and rounding may have made it long, or uphill.
+            change = select(gap <= 0, 0 * change, change)
+            is_short = absolute(change).max() < 1
+            status = proof.status(is_over & is_short & (gap < ROUGHLY**3), False)
             movement, is_near = memory.movement, aim.is_near
         else:
             movement = when(

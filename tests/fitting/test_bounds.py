@@ -82,6 +82,13 @@ def test_a_faint_ridge_still_settles_what_the_classes_have_in_common(bounds):
     assert passes(model) < 5 * passes(jlr.fit(X, y, l2=1e-6, solver="lbfgs"))
 
 
+def test_k_classes_that_only_a_faint_ridge_keeps_apart():
+    X, y = classes_sample(30, 40, 3)
+    model = jlr.fit(X, y, l2=1e-4, bounds=(0, None))
+    assert model.n_iter > 10
+    assert_optimal(model, X, y, 0, np.inf, l2=1e-4, tolerance=1e-5)
+
+
 @pytest.mark.parametrize("options", [{"bounds": (-0.01, 0.01), "l2": 1}, {"bounds": (0, None)}])
 def test_many_held_coefficients_cost_few_passes_and_no_search_for_separation(options, monkeypatch):
     monkeypatch.delattr("jaxlogreg.fitting._ordinary.infinite_columns")

@@ -51,11 +51,13 @@ def at_bounds(outcome: Outcome) -> Outcome:
     bounds, kinks = objective.kinks, objective.point_kinks
     if not (isinstance(bounds, Bounded) and isinstance(kinks, Bounded)):
         return outcome
+    if objective.likelihood.shape or not (bounds.is_bounded & (objective.l2 == 0)).any():
+        return outcome  # A penalty holds every bounded column, as it must with K classes.
     for _ in point:
         is_low, is_high = kinks.touches(point)
         sides = np.where(is_low, bounds.lower, -np.inf), np.where(is_high, bounds.upper, np.inf)
         opened = objective._replace(kinks=Bounded(bounds.strength, bounds.inner, *sides))
-        if objective.likelihood.shape or not can_separate(opened):
+        if not can_separate(opened):
             break
         trial = outcome._replace(task=task._replace(objective=opened))
         infinite, direction = _search(trial, _least_in_play(outcome))

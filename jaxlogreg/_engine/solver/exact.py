@@ -27,6 +27,9 @@ from jaxlogreg._engine.solver.newton import Step
 
 EARLY_STEPS = 15  # Most fits have ended by then.
 FAR = 1e-4  # A relative gap above which a step along a face is damped.
+# What multiplies that damping after a step that had to be shortened, and after one that did not
+# (Marquardt, 1963). A shortened step leaves no coefficient at its kink.
+WARIER, BOLDER = 4, 0.3
 
 
 class ExactMemory(NamedTuple):
@@ -35,12 +38,14 @@ class ExactMemory(NamedTuple):
     Attributes:
         movement: A bound on how far the last step moved any logit.
         decrease: Its relative decrease of the objective.
+        caution: The share of the steepest slope that damps the next step along a face.
         factor: Its Hessian, unless the penalty has kinks. A compiled run hands that on.
     """
 
     movement: Array | float
     decrease: Array
     number: Array
+    caution: Array
     factor: Cholesky | None = None
 
 
@@ -64,7 +69,7 @@ class Exact(NamedTuple):
     by_own_curvature: bool = False
 
     def start(self, point: Array) -> ExactMemory:
-        xp, memory = namespace(point), ExactMemory(*np.array([np.inf, np.inf, 0], point.dtype))
+        xp, memory = namespace(point), ExactMemory(*np.array([np.inf, np.inf, 0, 1], point.dtype))
         if xp is np or self.kinks is not None:
             return memory
         nothing = xp.zeros((len(point), len(point)), point.dtype)
@@ -73,16 +78,19 @@ class Exact(NamedTuple):
     def step(self, state: State, evaluation: SecondOrder) -> Step:
         point, (value, gradient, hessian, fourth_moments) = state.trial, evaluation
         xp, size = namespace(gradient), absolute(value) + self.floor
+        caution = state.memory.caution
         if self.kinks is None:
             factor = factorize(hessian, size * (not self.by_own_curvature))
             change = -factor.solve(gradient)
             is_solved: Flag = np.True_
         else:
-            change, is_solved, factor = self._along_faces(state, evaluation, self.kinks, size)
+            caution = select(state.rejected > 0, WARIER * caution, BOLDER * caution)
+            change, is_solved, factor = self._along_faces(state, evaluation, size, caution)
         slope = xp.vdot(gradient, change) + faces.rise(self.kinks, point, point + change)
         decrease, number = -slope / size, state.memory.number + 1
         if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
-            return Step(change, proof.status(False, False), ExactMemory(np.inf, decrease, number))
+            memory = ExactMemory(np.inf, decrease, number, caution)
+            return Step(change, proof.status(False, False), memory)
         movement = _movement(fourth_moments, change)
         may_end = (movement < proof.SAFE_MOVEMENT) | proof.is_exhausted(decrease)
         unexamined: Flag = np.True_
@@ -92,23 +100,24 @@ class Exact(NamedTuple):
         is_flat = ~is_regular & proof.is_exhausted(decrease)
         status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
         kept = None if state.memory.factor is None else factor
-        return Step(change, status, ExactMemory(movement, decrease, number, kept))
+        return Step(change, status, ExactMemory(movement, decrease, number, caution, kept))
 
     def _along_faces(
-        self, state: State, evaluation: SecondOrder, kinks: Penalty, size: Array
+        self, state: State, evaluation: SecondOrder, size: Array, caution: Array
     ) -> tuple[Array, Flag, Cholesky]:
         """Return the step, whether it is the model's minimum, and the unpenalised block's factor.
 
         The Hessian may be singular. Only that block has to be regular for an optimum to exist.
         """
+        assert self.kinks is not None
         assert self.unpenalised is not None
-        point, (_, gradient, hessian, _) = state.trial, evaluation
+        point, kinks, (_, gradient, hessian, _) = state.trial, self.kinks, evaluation
         xp, eps = namespace(gradient), float(np.finfo(point.dtype).eps)
         whole, is_penalised = factorize(hessian, size), ~self.unpenalised
         square, slope = whole.unit**2, kinks.steepest_slope(point, gradient)
         # Far off, a long run in a flat direction would cost many factorisations.
         is_far = xp.vdot(slope, slope / square) > FAR * size
-        caution = is_far * absolute(slope).max() / 3 * 0.75**state.memory.number
+        caution = is_far * absolute(slope).max() * caution
         # Later, damping only keeps rounding error from wandering. But while late steps still gain,
         # a direction that looks flat is merely dwarfed by an outlier.
         may_wander = (state.memory.number < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)

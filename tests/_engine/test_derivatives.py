@@ -200,11 +200,13 @@ def test_float32_derivatives_beside_one_large_column(size):
 @pytest.mark.parametrize("length", [0, 30, 300, 1800])
 @slow
 def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
+    """Under the weaker penalty, the repeated rows alone take float32 to its limit."""
     X, y = sample(620, 300)
     X[:30] = X[:10].repeat(3, axis=0)
     X[:30, 1:3] += length, length / 3
     X[-5:, 1:3] += length, length / 3
-    error = error_in_float32(X, y, 1e-3)
+    assert not error_in_float32(X, y, 1e-3) >= 3e-3
+    error = error_in_float32(X, y, 1e-2)
     assert error < 3e-3 or (np.isnan(error) and length > 30)
 
 

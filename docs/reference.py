@@ -11,7 +11,8 @@ import jaxlogreg.sklearn
 
 PAGE = Path(__file__).with_suffix(".md")
 MODULES = jaxlogreg.core, jaxlogreg, jaxlogreg.testing, jaxlogreg.plot, jaxlogreg.sklearn
-BUILT_BY_THE_CALLER = "GradientAscent", "Optax", "Stream", "LogisticRegression"
+BUILT_BY_THE_CALLER = "GradientAscent", "Optax", "Stream", *jaxlogreg.sklearn.__all__
+INNER = "schema", "restraints"  # Fields of a model that only the package reads.
 OPENING = """# Reference
 
 Every public name. `help()` gives the rest of each docstring, and the other pages say how they are
@@ -53,7 +54,6 @@ def signature(name: str, value: object) -> str:
 
 
 def entry(name: str, value: object, indent: str = "") -> str:
-
     return f"{indent}- `{signature(name, value)}`<br>\n{indent}  {purpose(value)}"
 
 
@@ -68,7 +68,7 @@ def lines() -> Iterator[str]:
                 continue
             if dataclasses.is_dataclass(value) and name not in BUILT_BY_THE_CALLER:
                 fields = [field.name for field in dataclasses.fields(value)]
-                shown = [f"`{field}`" for field in fields if field[0] != "_" and field != "schema"]
+                shown = [f"`{field}`" for field in fields if field[0] != "_" and field not in INNER]
                 yield f"  - Attributes: {', '.join(shown)}"
             own = members(value)
             yield from (entry(name, own[name], "  ") for name in own if own[name] not in listed)

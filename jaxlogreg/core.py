@@ -187,6 +187,7 @@ def _rows(
     else:
         y = _shares(y, logits.shape, X)
         total = y.sum(axis=-1)  # The formulas need it to be exactly 1.
+        total = jnp.where((total == 0) & (w == 0), 1, total)  # Padding, which adds nothing.
         # A traced label cannot be refused. If it is of no class, the result is NaN.
         y, w = y / total[..., None], w * jnp.where(total > 0, total, jnp.nan)
     return (X, logits, y, w) if rows else (X[None], logits[None], y[None], w[None])
@@ -205,6 +206,11 @@ def _outcomes(y: Array, shape: tuple[int, ...], X: Array) -> Array:
 def _shares(y: Array, shape: tuple[int, ...], X: Array) -> Array:
     """Return labels or shares as shares, in the logits' shape."""
     classes = shape[-1]
+    if np.shape(y) not in (shape, shape[:-1]):
+        raise ValueError(
+            f"y has shape {np.shape(y)}, but X has shape {X.shape}. Pass labels with shape "
+            f"{shape[:-1]}, or shares with shape {shape}."
+        )
     if np.ndim(y) < len(shape):
         if not has_tracer(y) and not np.isin(y, np.arange(classes)).all():
             raise ValueError(

@@ -187,6 +187,20 @@ def test_a_traced_label_of_no_class_gives_nan():
         assert np.isnan(jax.jit(function)(np.zeros((1, 3)), X8, 3 * Y8)).all()
 
 
+def test_padding_of_weight_zero_adds_nothing():
+    coef, is_real = np.ones((1, 3)).cumsum(axis=1), np.arange(8) < 6
+    for function in (core.nll, core.gradient, core.hessian, jax.grad(core.nll)):
+        padded = jax.jit(function)(coef, X8, np.where(is_real, Y8, -1), sample_weight=is_real * 1.0)
+        np.testing.assert_allclose(padded, function(coef, X8[:6], Y8[:6]))
+
+
+def test_a_column_of_labels_is_told_both_shapes():
+    with pytest.raises(
+        ValueError, match=r"labels with shape \(8,\), or shares with shape \(8, 3\)"
+    ):
+        core.nll(np.zeros((1, 3)), X8, Y8[:, None])
+
+
 def test_the_softmax_takes_strict_promotion():
     with jax.numpy_rank_promotion("raise"):
         for function in (core.nll, core.gradient, core.hessian):

@@ -15,7 +15,7 @@ from jaxlogreg.checking._evidence.check import NAMES, Check, DoubtError
 from jaxlogreg.checking._evidence.trial import Trial
 from jaxlogreg.checking._verdict import guards
 from jaxlogreg.checking._verdict.explanations import explain
-from jaxlogreg.checking._verdict.report import Report
+from jaxlogreg.checking._verdict.report import Report, with_pattern
 from jaxlogreg.checking._verdict.verdict import judge
 
 
@@ -166,6 +166,5 @@ def _guarded(report: Report, order: int, reach: float) -> Report:
         "Only in the tails. Look for a clip, an epsilon or a cut-off that only one of them has, or "
         f"accept it with within={reach:g}."
     )
-    verdict, _, details = report.text.replace(f"{report.pattern}\n", "", 1).partition("\n")
-    text = "\n".join([opening, verdict, pattern, details])
-    return dataclasses.replace(report, text=text, pattern=pattern, right_up_to=reach)
+    report = with_pattern(report, pattern)
+    return dataclasses.replace(report, text=f"{opening}\n{report.text}", right_up_to=reach)

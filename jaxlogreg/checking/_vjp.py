@@ -16,7 +16,7 @@ from jaxlogreg.checking._calling import given_inputs, roles, torch_code
 from jaxlogreg.checking._evidence.check import Code
 from jaxlogreg.checking._evidence.probes import in_float64
 from jaxlogreg.checking._gradient import check_gradient, checking, positions
-from jaxlogreg.checking._verdict.report import Report
+from jaxlogreg.checking._verdict.report import Report, with_pattern
 
 
 def check_vjp(
@@ -78,9 +78,7 @@ def check_vjp(
         report = check_gradient(negated_loss, negated, at=at, argnums=chosen, within=within)
     note = "The loss is the result times a random cotangent, and the gradient is the backward rule."
     if report.verdict == "wrong" and _ignores_cotangent(pair, function, at, chosen):
-        pattern = "The rule ignores its incoming gradient. Multiply by it."
-        report = dataclasses.replace(report, pattern=pattern)
-        note = f"{note} {pattern}"
+        report = with_pattern(report, "The rule ignores its incoming gradient. Multiply by it.")
     return dataclasses.replace(report, text=f"{report.text}\n{note}")
 
 

@@ -37,7 +37,7 @@ PATTERNS = {
     "not summed over rows": "wrong shape",
     "weak ridge halved": "penalty",
     "zero logit": "Only at zero",
-    "positive label inferred": "labels are all the same",
+    "positive label inferred": "labels lack a class",
 }
 NOTES = {
     "log(p) and log(1 - p)": "logits of 37 and above",

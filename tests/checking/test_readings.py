@@ -79,6 +79,32 @@ def of_one_hot_logits(slip):
     return both
 
 
+def counting_its_classes(slip):
+    def both(W, X, y):
+        Y = np.eye(y.max() + 1)[y]
+        return -np.sum(Y * log_softmax(X @ W, 1)), X.T @ (softmax(X @ W, 1) - slip * Y)
+
+    return both
+
+
+def with_a_column_of_classes(slip):
+    def both(W, X, y):
+        Y = y == np.arange(W.shape[1])
+        return -np.sum(Y * log_softmax(X @ W, 1)), X.T @ (softmax(X @ W, 1) - slip * Y)
+
+    return both
+
+
+def with_a_temperature(slip):
+    """The slip has no effect at the default."""
+
+    def both(z, Y, temperature=1.0, axis=1):
+        slopes = (softmax(z / temperature, axis) - Y) / temperature**slip
+        return -np.sum(Y * log_softmax(z / temperature, axis)), slopes
+
+    return both
+
+
 STYLES = {
     "W: coefficients (d, K), X: data (n, d), y: labels (n,) of 0 to K - 1": indexed,
     "(K, d), b: bias (K, 1), X: data (d, n), Y: labels (K, n)": by_class,
@@ -87,6 +113,9 @@ STYLES = {
     "x: logits (n, K), y: labels (n,)": of_logits,
     "y_true: labels (n, K) of 0 and 1, logits: logits (n, K)": of_one_hot_logits,
     "w: coefficients (K, d) as one vector": raveled,
+    "with K = 3, each among the labels": counting_its_classes,
+    "y: labels (n, 1) of 0 to K - 1": with_a_column_of_classes,
+    "temperature: 0.7) with K = 3, with axis left at the default": with_a_temperature,
 }
 
 
@@ -200,6 +229,40 @@ def test_a_layout_in_which_only_the_caller_would_be_at_fault_casts_no_doubt():
     assert jlr.check_gradient(loss, gradient)
 
 
+def test_coefficients_that_broadcast_against_a_row_cast_no_doubt():
+    def both(w, X, y):
+        z, slopes = np.array([np.sum(w * x) for x in X]), np.zeros_like(w)
+        for j in range(X.shape[1]):
+            slopes[j] = (expit(z) - y) @ X[:, j]
+        return np.sum(np.logaddexp(0, z) - y * z), slopes
+
+    assert jlr.check_gradient(both)
+
+
+def test_a_loss_that_takes_either_coding_of_labels_is_checked_with_both():
+    def both(z, y):
+        Y = np.eye(z.shape[1])[y] if y.ndim == 1 else y
+        return -np.sum(Y * log_softmax(z, 1)) / len(z), (softmax(z, 1) - Y) / y.size
+
+    report = jlr.check_gradient(both)
+    assert (report.verdict, "y: labels (n, K)" in report.text) == ("inconclusive", True), report
+
+
+def test_a_gradient_that_silently_skips_an_absent_class_is_wrong():
+    def both(z, y):
+        residual = (softmax(z, 1) - np.eye(3)[y]) * np.isin(np.arange(3), y)
+        return -picked(log_softmax(z, 1), y), residual
+
+    assert "the labels lack a class" in jlr.check_gradient(both).pattern
+
+
+def test_a_transposed_gradient_beside_its_loss_has_the_wrong_shape():
+    def both(W, X, Y):
+        return -np.sum(Y * log_softmax(X @ W, 1)), (softmax(X @ W, 1) - Y).T @ X
+
+    assert "shape (3, 2) where (2, 3) belongs" in jlr.check_gradient(both).text
+
+
 def ten_classes(W, X, y):
     return X.T @ (softmax(X @ W, 1) - np.eye(10)[y])
 
@@ -225,7 +288,7 @@ def test_with_no_reading_the_report_opens_with_what_to_pass(words):
 Z = np.array([[0.3, -1.2, 0.8], [1.0, 0.1, -0.5]])
 
 
-@pytest.mark.parametrize("targets", [np.eye(3)[:2], softmax(Z, 1).astype("f4")])
+@pytest.mark.parametrize("targets", [np.eye(3)[:2], jnp.bfloat16(softmax(Z, 1))])
 @pytest.mark.parametrize(("slip", "verdict"), [(1, "right"), (1.001, "wrong")])
 def test_shares_stay_shares_and_their_slope_is_checked(targets, slip, verdict):
     def backward(kept, incoming):

@@ -60,6 +60,8 @@ class Attempt:
         nothing, opposite = (self._loss(k * self.coef, self.X, self.y) for k in (0, -1))
         if not rounding > 0 or abs(self.value + opposite - 2 * nothing) <= rounding:
             return Soundness.RUNS
+        if self.has_data and self._ignores_the_order_of_features(rounding):
+            return Soundness.RUNS
         if self.form.classes == 1:
             # A softmax that is given one logit for each row is level or straight along this line.
             bend = self._shifted(np.ones(N)) + self._shifted(-np.ones(N)) - 2 * self.value
@@ -103,6 +105,18 @@ class Attempt:
         ones, zeros = (self._change_with_logits(np.full(N, label)) for label in (1.0, 0.0))
         return form._replace(signed=form.classes == 1 and ones != 0 and zeros == 0)
 
+    def needs_every_class(self) -> bool:
+        """Return whether the code raises on labels that lack one, as when it counts K from them."""
+        if self.form.classes == 1 or not self.binding.fits:
+            return False
+        parameters, X, y = self.point
+        try:
+            slopes = call_on_copies(self.binding.codes[1], parameters, X, y % 2)
+            self.layout.flatten(slopes, 1)
+        except Exception:
+            return True
+        return bool(np.isnan(self._loss(self.coef, X, y % 2)))
+
     def takes_probabilities(self) -> bool:
         """Return whether the loss is defined at 0.5, and undefined or flat far from it."""
         level = [np.full_like(self.coef, z) for z in (0.3, 0.5, 2, 3)]
@@ -121,6 +135,12 @@ class Attempt:
         slopes = self.layout.flatten(call_on_copies(self.binding.codes[1], *self.point), 1)
         order = self.form.flat(np.arange(self.coef.size).reshape(self.coef.shape))
         return np.append(self.value, np.asarray(slopes)[np.argsort(order)])
+
+    def _ignores_the_order_of_features(self, rounding: float) -> bool:
+        """It does when a column of coefficients is broadcast against a row of X."""
+        X = self.X.copy()
+        X[:, 1:-1] = self.X[:, -2:0:-1]  # A bias is at one end or the other.
+        return abs(self._loss(self.coef, X, self.y) - self.value) <= rounding
 
     def _change_with_logits(self, y: np.ndarray) -> float:
         # Changing X, and not the parameters, leaves a penalty as it is.

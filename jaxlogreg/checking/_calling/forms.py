@@ -45,7 +45,7 @@ class Form(NamedTuple):
     Attributes:
         classes: How many logits a row has: 1, or K for a softmax.
         theta_shape: With K classes, a column or a row stands for one of those for each class.
-        y_shape: Likewise, for one-hot labels. Integer classes are a vector.
+        y_shape: Likewise, for one-hot labels. Integer classes are flat, unless only a column works.
         raveled: Whether K classes' coefficients come as one vector, as SciPy's optimisers have it.
         bias: The position of the bias among the parameters, 0 or -1, if there is one.
         container: "arrays", "matrices", "lists", or "integers" for arrays with integer labels.
@@ -67,6 +67,10 @@ class Form(NamedTuple):
     def data(self) -> list[str]:
         """The roles of the arguments that hold the rows, and blanks for the others."""
         return [role if role in ("X", "y", "dataset") else "" for role in self.roles]
+
+    @property
+    def is_one_hot(self) -> bool:
+        return self.classes > 1 and self.container != "integers"
 
     @property
     def argnums(self) -> tuple[int, ...]:
@@ -129,20 +133,20 @@ class Form(NamedTuple):
         return tuple(arguments)
 
     def describe(self) -> str:
-        def shape(pattern: tuple[int, ...], length: str) -> str:
-            other = "1" if self.classes == 1 else "K"
+        def shape(pattern: tuple[int, ...], length: str, by_class: bool = self.classes > 1) -> str:
+            other = "K" if by_class else "1"
             axes = [length if axis == -1 else other for axis in pattern]
             return f"({length},)" if pattern == VECTOR else f"({', '.join(axes)})"
 
         inside = self.bias is not None and "bias" not in self.roles
         labels = "-1 and 1" if self.signed else "0 and 1"
-        if self.classes > 1 and self.y_shape == VECTOR:
+        if self.classes > 1 and not self.is_one_hot:
             labels = "0 to K - 1"
         words = {
             "theta": f"coefficients {shape(self.theta_shape, 'd + 1' if inside else 'd')}",
             "logits": f"logits {shape(self.theta_shape, 'n')}",
             "X": "data (d, n)" if self.transposed else "data (n, d)",
-            "y": f"labels {shape(self.y_shape, 'n')} of {labels}",
+            "y": f"labels {shape(self.y_shape, 'n', self.is_one_hot)} of {labels}",
             "dataset": f"a data set with labels of {labels}",
             "weights": "row weights",
             "bias": "bias" if self.classes == 1 else f"bias {self.bias_shape}".replace("-1", "K"),
@@ -166,10 +170,8 @@ class Form(NamedTuple):
         return is_bias and self.classes > 1
 
     def _labels(self, y: Array) -> Any:
-        if self.classes == 1:
+        if not self.is_one_hot:
             return self._contained(self._coded(y), self.y_shape)
-        if self.y_shape == VECTOR:
-            return y.astype(int)
         one_hot = (y[:, None] == np.arange(self.classes)[None]).astype(float)
         return one_hot.T if self.y_shape == ROW else one_hot
 
@@ -195,7 +197,8 @@ def candidates(names: tuple[str, ...], roles: tuple[str, ...]) -> Iterator[Form]
         biases = [0 if roles.index("bias") < roles.index("theta") else -1]
     plain = Form(names, roles)
     models = [plain._replace(container=c) for c in ("arrays", "matrices", "integers", "lists")]
-    models += [plain._replace(classes=CLASSES, y_shape=shape) for shape in (VECTOR, COLUMN)]
+    codings = ("integers", VECTOR), ("arrays", COLUMN), ("integers", COLUMN)
+    models += [plain._replace(classes=CLASSES, container=c, y_shape=y) for c, y in codings]
     for model, bias in itertools.product(models, biases):
         yield from layouts(model._replace(bias=bias))
 
@@ -206,7 +209,7 @@ def layouts(form: Form) -> Iterator[Form]:
     thetas = ys = {"arrays": flat + two_axes, "matrices": two_axes}.get(form.container, flat)
     biases = flat
     if form.classes > 1:
-        thetas, ys = two_axes, flat if form.y_shape == VECTOR else two_axes
+        thetas, ys = two_axes, two_axes if form.is_one_hot else [form.y_shape]
         biases = [VECTOR, COLUMN] if "bias" in form.roles else flat
     pairs = sorted(itertools.product(thetas, ys), key=lambda pair: pair[0] != pair[1])
     turns = (False, True) if "X" in form.roles else (False,)

@@ -67,7 +67,7 @@ def derivatives(value: Any, layout: ParameterLayout, loss: Any, skip: Path | Non
             return Takers([lambda result: result])
     elif len(skip) == 1 and len(value) == 2 and not isinstance(value, dict):
         other = 1 - skip[0]
-        if _fits(value[other], layout):
+        if _fits(value[other], layout) or ((other,) in parts and len(layout.shapes) == 1):
             return Takers([operator.itemgetter(other)])
     parts = {path: part for path, part in parts.items() if path != skip}
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._common.arrays import Array
-
-TOLERANCE = 1e-5  # For shares that were rounded to float32.
+from jaxlogreg.core import SHARES_TOLERANCE
 
 
 class Shares(NamedTuple):
@@ -24,7 +23,7 @@ class Shares(NamedTuple):
             return None
         for axis in reversed(range(value.ndim)):
             total = value.sum(axis, keepdims=True)
-            if value.shape[axis] > 1 and np.all(np.abs(total - 1) < TOLERANCE):
+            if value.shape[axis] > 1 and np.all(np.abs(total - 1) < SHARES_TOLERANCE):
                 return cls(value / total, axis)
         return None
 

@@ -18,8 +18,11 @@ def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[C
     best = max(attempts, key=_merit)
     _require_one_choice(best, attempts)
     _require_a_reading(given, best, attempts)
-    layouts = [Attempt(given, form) for form in forms.layouts(best.refined())]
-    return [_check(attempt) for attempt in _likely(layouts)]
+    codings = [best.refined()]
+    if best.soundness == Soundness.SOUND and best.form.classes > 1 and not best.form.is_one_hot:
+        codings += [codings[0]._replace(container="arrays")]  # The loss may take either.
+    layouts = [Attempt(given, form) for coding in codings for form in forms.layouts(coding)]
+    return [_check(attempt, _defaults(given, best.form)) for attempt in _likely(layouts)]
 
 
 def _attempts(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Attempt]:
@@ -113,8 +116,9 @@ def _likely(layouts: list[Attempt]) -> list[Attempt]:
     return likely
 
 
-def _check(attempt: Attempt) -> Check:
+def _check(attempt: Attempt, defaults: str) -> Check:
     form, binding = attempt.form, attempt.binding
+    least = form.classes if attempt.needs_every_class() else 1
     if attempt.has_data:
         shapes = [(d, probes.synthetic(n, d, form.bias, form.classes)) for n, d in probes.SHAPES]
     else:
@@ -122,17 +126,23 @@ def _check(attempt: Attempt) -> Check:
     cases = []
     for d, families in shapes:
         laid_out = [
-            [p._replace(theta=form.flat(p.theta), unit=form.flat(p.unit)) for p in family]
+            [
+                probe._replace(theta=form.flat(probe.theta), unit=form.flat(probe.unit))
+                for probe in family
+                if len(set(probe.rest[1])) >= least
+            ]
             for family in families
         ]
-        cases.append(Case.of(binding.codes, form.layout(d), None, laid_out))
+        if laid_out[0]:
+            cases.append(Case.of(binding.codes, form.layout(d), None, laid_out))
+    needs = ", each among the labels, since the code fails without one" if least > 1 else ""
     varied = " and ".join(form.names[i] for i in form.argnums)
     return Check(
         cases,
         form.names,
         form.argnums,
         form.arguments,
-        reading=f"{form.describe()}{binding.note}; derivative in {varied}",
+        reading=f"{form.describe()}{needs}{defaults}{binding.note}; derivative in {varied}",
         may_hide_slopes=binding.may_hide_slopes,
         classes=form.classes,
         mistakes=list(softmax_mistakes.usual(form)) if form.classes > 1 else (),
@@ -160,7 +170,7 @@ def _readings(
 def _arguments(given: GivenFunctions) -> tuple[list[str], dict[str, str]]:
     """Return the names of the arguments that need a value, and the roles of optional ones.
 
-    A penalty of 0 or 1 by default would hide a mistake, so one that both functions take is set.
+    A penalty or a factor of 0 or 1 by default would hide a mistake, so one that both take is set.
     """
     arguments = roles.signature(given.loss) or roles.signature(given.gradient or given.loss)
     names = [a.name for a in arguments if a.is_required]
@@ -176,7 +186,15 @@ def _arguments(given: GivenFunctions) -> tuple[list[str], dict[str, str]]:
             extras[name] = "weights"
         elif name in shared and is_number and roles.is_called(name, "classes"):
             extras[name] = "classes"
+        elif name in shared and type(default) is float and default in (0, 1) and "eps" not in name:
+            extras[name] = "number"
     return names or list(roles.USUAL), extras
+
+
+def _defaults(given: GivenFunctions, form: Form) -> str:
+    """Return words for the loss's arguments that are given no value, and so go untested."""
+    unset = [a.name for a in roles.signature(given.loss) if a.name not in form.names]
+    return f", with {' and '.join(unset)} left at the default" if unset else ""
 
 
 def _predictions_taken(given: GivenFunctions, form: Form) -> str | None:

@@ -12,12 +12,12 @@ from jaxlogreg.checking._evidence.trial import Finding
 SMALL = 1e-4  # The largest cut-off that passes for a rounding of small entries.
 
 
-def describe(findings: list[Finding], derivative: Function) -> str | None:
+def describe(findings: list[Finding], derivative: Function, classes: int) -> str | None:
     """Return the first pattern that fits every finding."""
     is_synthetic = derivative.fixed is None
     patterns = itertools.chain(
         _tails(findings),
-        _conditions(findings) if is_synthetic else (),
+        _conditions(findings, classes) if is_synthetic else (),
         _labels(findings, derivative) if is_synthetic and derivative.order == 1 else (),
         _coordinates(findings, derivative),
     )
@@ -51,7 +51,7 @@ def _tails(findings: list[Finding]) -> Iterator[str]:
         )
 
 
-def _conditions(findings: list[Finding]) -> Iterator[str]:
+def _conditions(findings: list[Finding], classes: int) -> Iterator[str]:
     if all(not f.estimates.claimed[f.differs].any() for f in findings) and all(
         np.abs(f.truth[f.differs]).max() < SMALL for f in findings
     ):
@@ -60,8 +60,9 @@ def _conditions(findings: list[Finding]) -> Iterator[str]:
     has_x = not np.array_equal(findings[0].estimates.probe.rest[0], np.eye(min(shapes)[0]))
     if has_x and all(n == d for n, d in shapes):
         yield "Only when n = d, where a transposed X has the right shape."
-    if all(np.ptp(f.estimates.probe.rest[1]) == 0 for f in findings) and max(shapes)[0] > 1:
-        yield "Only when the labels are all the same. Look for what assumes both classes."
+    most_present = max(len(set(f.estimates.probe.rest[1])) for f in findings)
+    if most_present < max(classes, 2) <= max(shapes)[0]:
+        yield "Only when the labels lack a class. Look for what assumes that all are there."
 
 
 def _labels(findings: list[Finding], derivative: Function) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The checker's report, and the pieces of its text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -45,6 +45,12 @@ class Report:
         return self.verdict == "right"
 
 
+def with_pattern(report: Report, pattern: str) -> Report:
+    """Return the report with this account of its mistake in place of any other."""
+    verdict, _, details = report.text.replace(f"{report.pattern}\n", "", 1).partition("\n")
+    return replace(report, text=f"{verdict}\n{pattern}\n{details}", pattern=pattern)
+
+
 def as_code(check: Check, arguments: tuple[Any, ...]) -> str:
     """Return Python that rebuilds the arguments exactly."""
     lines = ["import numpy as np"]
@@ -66,12 +72,14 @@ def largest_gap(findings: list[Finding]) -> str:
     """Return a sentence on the entry that is furthest off, as a share of its usual size."""
     entries = [(f, tuple(at)) for f in findings for at in np.argwhere(f.differs)]
 
-    def share(entry: tuple[Finding, tuple[int, ...]]) -> float:
+    def rank(entry: tuple[Finding, tuple[int, ...]]) -> tuple[float, float]:
         f, at = entry
         size = max(f.estimates.size[at], abs(f.estimates.claimed[at]))
-        return np.nan_to_num(abs(f.estimates.claimed[at] - f.truth[at]) / size, nan=np.inf)
+        gap = abs(f.estimates.claimed[at] - f.truth[at])
+        # Of shares that are alike, the larger gap is the one on data of ordinary size.
+        return np.nan_to_num(np.log2(gap / size).round(), nan=np.inf), gap
 
-    f, at = max(entries, key=share)
+    f, at = max(entries, key=rank)
     claimed, truth = f.estimates.claimed[at], f.truth[at]
     return f"The largest gap seen is {abs(claimed - truth):.3g}: {claimed:.9g} for {truth:.9g}."
 

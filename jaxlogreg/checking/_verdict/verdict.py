@@ -74,7 +74,9 @@ def _may_be_overflow(failure: Failure, function: Function) -> bool:
 def _wrong(check: Check, trials: list[Trial], found: list[tuple[Trial, Finding]]) -> Report:
     (trial, smallest), findings = found[0], [finding for _, finding in found]
     function, probe = trial.function, smallest.estimates.probe
-    pattern = explain(check, trials) or patterns.describe(findings, found[-1][0].derivative)
+    pattern = explain(check, trials) or patterns.describe(
+        findings, found[-1][0].derivative, check.classes
+    )
     if patterns.is_slight(findings) and function.closes_over_float32(probe):
         return Report(
             "inconclusive",

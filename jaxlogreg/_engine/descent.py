@@ -155,6 +155,9 @@ def _exact(plan: Plan, task: Task) -> tuple[Steps, Evaluate]:
         steps = steps._replace(
             kinks=objective.point_kinks, unpenalised=objective.spread(objective.unpenalised)
         )
+        if objective.likelihood.ignores_shift:
+            every = np.ones(len(objective.l2), bool)
+            steps = steps._replace(levelled=functools.partial(objective.levelled, is_level=every))
 
     def evaluate(point: Array) -> SecondOrder:
         at = objective.with_hessian(task.source, point, penalty_hessian)

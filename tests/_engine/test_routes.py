@@ -181,6 +181,14 @@ def test_an_outlier_does_not_hold_up_an_elastic_net():
         assert jlr.fit(X, y, l1=0.01, l2=0.3).n_iter < 100
 
 
+def test_a_shift_of_an_outlier_s_column_is_no_movement():
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        X, y = 1000 * random.normal(size=(60, 3)), random.integers(4, size=60)
+        X[0, 0] = -1e11
+        assert jlr.fit(X, y, l1=0.2, l2=0.02).n_iter < 100
+
+
 def test_a_new_number_of_columns_compiles_nothing(caplog):
     with jax.log_compiles():
         for d in (7, 8, 333):

@@ -1,5 +1,6 @@
 """Steps on the top rung: the whole Hessian, formed afresh at every point. It is Newton's method."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,7 @@ class Exact(NamedTuple):
             the objective tends to 0, and this is what makes the solver give up.
         kinks: A penalty on the point. Without one, `unpenalised` is not needed either.
         unpenalised: The coordinates that have no penalty of either kind.
+        levelled: Takes out of a step what changes no probability, if steps may have that.
         by_own_curvature: Judge each coordinate's curvature by itself, however small beside the
             objective. That is sound only once separation has been ruled out.
     """
@@ -66,6 +68,7 @@ class Exact(NamedTuple):
     floor: Scalar
     kinks: Penalty | None = None
     unpenalised: Array | None = None
+    levelled: Callable[[Array], Array] | None = None
     by_own_curvature: bool = False
 
     def start(self, point: Array) -> ExactMemory:
@@ -92,6 +95,9 @@ class Exact(NamedTuple):
             memory = ExactMemory(np.inf, decrease, number, caution)
             return Step(change, proof.status(False, False), memory)
         movement = _movement(fourth_moments, change)
+        if self.levelled is not None:  # The rest is safe however long, and ends as its gain does.
+            real = _movement(fourth_moments, self.levelled(change))
+            movement = xp.minimum(movement, xp.maximum(real, proof.SAFE_MOVEMENT / 2))
         may_end = (movement < proof.SAFE_MOVEMENT) | proof.is_exhausted(decrease)
         unexamined: Flag = np.True_
         is_regular = when(may_end, factor.is_regular, unexamined)

@@ -32,6 +32,7 @@ EXACT_STEP_WORTH = 8  # An inexact step makes about so many, with its share of t
 GAIN = 1.5  # A rung is taken to spare one in so many of the steps to come.
 FIRST_PRODUCTS = 10
 SPAN_WORTH = 30
+WIDE = 10  # With fewer columns to a row, a path gains as much by fits that go side by side.
 COMPILED_WORTH = 50  # Of a Gram matrix, or a twentieth of a span, where no rung can follow it.
 SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting samples repays only a dearer pass than this.
 
@@ -108,6 +109,7 @@ class Request(NamedTuple):
         has_limit: Whether the caller may stop at any step, so that each must be judged in float64.
         can_keep: Whether the likelihood's Hessians can be kept for each row.
         transformed: Whether the call is under jit, vmap or grad, so that the plan is one program.
+        n_fits: How many will follow one another in the same coordinates, as on a path.
     """
 
     solver: str = "auto"
@@ -119,6 +121,7 @@ class Request(NamedTuple):
     has_limit: bool = False
     can_keep: bool = True
     transformed: bool = False
+    n_fits: int = 1
 
 
 class Plan(NamedTuple):
@@ -207,6 +210,7 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
     unpenalised, inner = request.n_unpenalised or 0, shape._replace(n_columns=n)
     if _has_span(shape, traits, request):
         worth = 20 * COMPILED_WORTH if request.transformed else SPAN_WORTH
+        worth *= request.n_fits if d >= WIDE * n else 1
         if not unpenalised and shape.span() <= worth * shape.product():
             return within(Plan(inner, traits, request, "span", ()), inner)
         if unpenalised and n * K <= MOST_PARAMETERS and not request.transformed:

@@ -134,7 +134,9 @@ class Options(NamedTuple):
             max_iter=_limit(self.max_iter),
         )
 
-    def plan(self, problem: Problem, source: Source, transformed: bool = False) -> Plan:
+    def plan(
+        self, problem: Problem, source: Source, transformed: bool = False, n_fits: int = 1
+    ) -> Plan:
         l2, kinks, unpenalised = problem.l2[1:], problem.kinks, problem.unpenalised
         one_l2 = (
             isinstance(self.l2, jax.Array) and self.l2.ndim == 0
@@ -151,6 +153,7 @@ class Options(NamedTuple):
             has_limit=problem.max_iter is not None,
             can_keep=problem.likelihood.has_compact_hessians,
             transformed=transformed,
+            n_fits=n_fits,
         )
         shape = Shape(*source.shape, math.prod(problem.likelihood.shape), source.n_stored)
         return choose(shape, source.traits, request)

@@ -189,7 +189,7 @@ class CrossValidation:
     ) -> tuple[Objective, list[Fit]] | None:
         """Return the fits of some sets of rows, if all can share their passes."""
         data, first = self._data, problems[0]
-        plan = self._options.plan(first, data.source)
+        plan = self._options.plan(first, data.source, n_fits=len(problems))
         n_lanes = policy.lanes(plan, len(problems) * len(train))
         is_bounded = isinstance(first.kinks, Bounded)
         if n_lanes == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
@@ -240,7 +240,7 @@ class CrossValidation:
         for _, alike in itertools.groupby(problems, _kind):
             run = [absent.left_out(each._replace(init=init), whole.has_weight) for each in alike]
             data = whole._replace(source=absent.renumbered(whole.source, run[0].is_present))
-            plan, ties = self._options.plan(run[0], data.source), Ties(data.source)
+            plan, ties = self._options.plan(run[0], data.source, n_fits=len(run)), Ties(data.source)
             ends: list[Outcome] = []
             for k, problem in enumerate(run):
                 last = None

@@ -151,3 +151,15 @@ def test_a_path_on_raw_polynomials_reaches_each_optimum():
     alone = jlr.fit(X, y, l1=1e-8, standardize=True)
     assert path.models[-1].history[-1] == pytest.approx(alone.history[-1], rel=1e-10)
     np.testing.assert_allclose(path.coef[-1], alone.coef, rtol=1e-4)
+
+
+@pytest.mark.parametrize("largest_unit", [1, 1e6])
+def test_a_very_wide_ridge_path_keeps_to_the_span_of_its_rows(largest_unit):
+    X, y = sample(100, 4000)
+    X[:, 0] *= largest_unit
+    options = {"l2": np.geomspace(1000, 10, 8), "cv": 2}
+    got, want = (jlr.fit_path(table, y, **options) for table in (X, sparse.csr_array(X)))
+    assert "span" not in jlr.fit(X, y, l2=10).plan
+    assert "span" in got.models[-1].plan
+    np.testing.assert_allclose(got.cv_loss, want.cv_loss, rtol=1e-6)
+    np.testing.assert_allclose(got.models[-1].coef, want.models[-1].coef, atol=1e-8)

@@ -126,6 +126,23 @@ def test_a_far_bound_is_reached_though_the_gain_is_below_rounding(bounds, solver
     np.testing.assert_allclose(model.coef[:2], jlr.fit(X[rest], y[rest]).coef, rtol=1e-7)
 
 
+def test_reaching_a_far_bound_leaves_the_others_exactly_at_theirs():
+    for seed in range(5):
+        X, y = sample(100, 6, seed)
+        rare, limit = (y == 0) & (np.arange(100) < 8), np.r_[np.full(6, 0.05), 200]
+        coef = jlr.fit(np.c_[X, rare], y, bounds=(-limit, limit)).coef
+        is_near = abs(coef) > limit * (1 - 1e-6)
+        assert is_near[-1]
+        np.testing.assert_array_equal(abs(coef[is_near]), limit[is_near])
+
+
+@pytest.mark.parametrize("lower", [-2000, None])
+def test_a_bound_is_reached_though_the_loss_there_is_out_of_range(lower):
+    model = jlr.fit(np.arange(8.0)[:, None], np.arange(8) > 3, bounds=(lower, 2000))
+    assert model.coef.tolist() == [2000]
+    assert model.intercept == pytest.approx(-3.5 * 2000, rel=1e-5)
+
+
 def test_an_open_direction_still_is():
     with pytest.raises(jlr.SeparationError):
         jlr.fit(QUASI_X, QUASI_Y, bounds=(0, None))

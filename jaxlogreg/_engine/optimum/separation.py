@@ -18,6 +18,7 @@ from jaxlogreg._common.linalg import triangle
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.problem import Outcome
+from jaxlogreg._engine.solver.proof import least_loss
 from jaxlogreg.errors import Status
 
 ZERO = 1e-10  # Rows and directions have length 1; a margin this small is rounding error.
@@ -63,6 +64,7 @@ def at_bounds(outcome: Outcome) -> Outcome:
         infinite, direction = _search(trial, _least_in_play(outcome))
         step = np.zeros(len(point))
         step[opened.unpenalised] = direction
+        step[1:] *= infinite[1:]  # Rounding must not take another column off its bound.
         reach = (np.where(step > 0, kinks.upper, kinks.lower) - point) / step
         length = reach.min(where=infinite & (reach > 0), initial=np.inf)
         if length == np.inf:
@@ -73,7 +75,8 @@ def at_bounds(outcome: Outcome) -> Outcome:
 
 
 def _least_in_play(outcome: Outcome) -> float:
-    return STILL_COUNTS * float(absolute(outcome.progress.value) + outcome.task.floor)
+    size = float(absolute(outcome.progress.value) + outcome.task.floor)
+    return max(STILL_COUNTS * size, least_loss(np.dtype(float)))
 
 
 def _search(outcome: Outcome, least_tied_loss: float) -> tuple[np.ndarray, np.ndarray]:

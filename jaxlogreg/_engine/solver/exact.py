@@ -91,9 +91,12 @@ class Exact(NamedTuple):
             change, is_solved, factor = self._along_faces(state, evaluation, size, caution)
         slope = xp.vdot(gradient, change) + faces.rise(self.kinks, point, point + change)
         decrease, number = -slope / size, state.memory.number + 1
-        if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step can be no last one.
+        is_nothing: Flag = np.False_
+        if self.kinks is not None:  # In a wide box, separated rows take the loss out of range.
+            is_nothing = (size < proof.least_loss(size.dtype)) & (number > EARLY_STEPS)
+        if xp is np and decrease > proof.SAFE_MOVEMENT:  # Such a step proves no optimum.
             memory = ExactMemory(np.inf, decrease, number, caution)
-            return Step(change, proof.status(False, False), memory)
+            return Step(change, proof.status(is_nothing, False), memory)
         movement = _movement(fourth_moments, change)
         if self.levelled is not None:  # The rest is safe however long, and ends as its gain does.
             real = _movement(fourth_moments, self.levelled(change))
@@ -104,7 +107,7 @@ class Exact(NamedTuple):
         is_close = proof.is_close(self.tol, decrease, movement, state.memory.movement)
         # A flat direction with a slope is only a poor start; one without is the end.
         is_flat = ~is_regular & proof.is_exhausted(decrease)
-        status = proof.status(is_solved & is_regular & is_close, is_solved & is_flat)
+        status = proof.status(is_nothing | (is_solved & is_regular & is_close), is_solved & is_flat)
         kept = None if state.memory.factor is None else factor
         return Step(change, status, ExactMemory(movement, decrease, number, caution, kept))
 

@@ -23,6 +23,11 @@ def is_exhausted(decrease: Array) -> Array:
     return decrease <= 100 * np.finfo(decrease.dtype).eps
 
 
+def least_loss(dtype: np.dtype) -> float:
+    """Return the objective that counts as 0, since the squares of its slopes are out of range."""
+    return float(np.finfo(dtype).tiny) ** 0.5
+
+
 def is_close(tol: Scalar, decrease: Array, movement: Array, before: Array | float) -> Array:
     """Return whether a Newton step is the last, given its movement and that of the one before."""
     # Steps shrink quadratically until they are nothing but rounding error.

@@ -129,10 +129,10 @@ def test_a_far_bound_is_reached_though_the_gain_is_below_rounding(bounds, solver
 def test_reaching_a_far_bound_leaves_the_others_exactly_at_theirs():
     for seed in range(5):
         X, y = sample(100, 6, seed)
-        rare, limit = (y == 0) & (np.arange(100) < 8), np.r_[np.full(6, 0.05), 200]
-        coef = jlr.fit(np.c_[X, rare], y, bounds=(-limit, limit)).coef
+        rare, limit = (y == 0) & (np.arange(100) < 8), np.insert(np.full(6, 0.05), 1, 200)
+        coef = jlr.fit(np.insert(X, 1, rare, axis=1), y, bounds=(-limit, limit)).coef
         is_near = abs(coef) > limit * (1 - 1e-6)
-        assert is_near[-1]
+        assert is_near[1]
         np.testing.assert_array_equal(abs(coef[is_near]), limit[is_near])
 
 

@@ -71,3 +71,12 @@ def test_groups_reach_the_splitter_and_a_weightless_fold_is_named():
 def test_it_passes_scikit_learn_s_checks():
     results = check_estimator(LogisticRegressionCV(Cs=3, cv=3), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 50
+
+
+@pytest.mark.parametrize("scoring", ["f1", "recall", "neg_brier_score"])
+@pytest.mark.parametrize("labels", [[1, 2], ["no", "yes"]])
+def test_the_second_class_is_the_positive_one_for_a_score(scoring, labels):
+    X, y = classes_sample(90, 5, 2)
+    options = {"Cs": 3, "cv": 3, "scoring": scoring, "use_legacy_attributes": False}
+    got, want = (LogisticRegressionCV(**options).fit(X, own) for own in (np.take(labels, y), y))
+    np.testing.assert_array_equal(got.scores_, want.scores_)

@@ -1,6 +1,6 @@
 """The public `laplace`: uncertainty, evidence and leave-one-out for a ridge fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -48,7 +48,9 @@ class Laplace:
 
         The options are those of `Model.decision_function`.
         """
-        table, C = new_rows(self.model, new, None, unseen, missing), self._gaussian.contrasts
+        columns = self.model.schema.columns._replace(offset=None)  # It moves no variance.
+        model = replace(self.model, schema=replace(self.model.schema, columns=columns))
+        table, C = new_rows(model, new, None, unseen, missing), self._gaussian.contrasts
         if table.n_dropped != table.rows.X.shape[0]:
             require_finite("X", table.rows.X, self.model.feature_names)
         variance = self._of_contrasts(table)

@@ -89,7 +89,7 @@ def _forest_rows(result: Summary | Effects) -> list[TableRow]:
         labels = [f"{result.variable}: {contrast}" for contrast in result.contrast]
         for heading, texts in ((result.by, result.group), ("class", result.outcome)):
             if texts is not None:
-                labels = [f"{a}, {heading} {b}" for a, b in zip(labels, texts, strict=True)]
+                labels = [f"{a}; {heading} = {b}" for a, b in zip(labels, texts, strict=True)]
         entries = zip(labels, result.estimate, result.lower, result.upper, strict=True)
         return [
             TableRow(label, odds_ratio=ratio, lower=lower, upper=upper, is_aliased=np.isnan(ratio))

@@ -197,11 +197,14 @@ class LogisticRegressionCV(LogisticRegression):
         each = estimates.reshape(-1, *estimates.shape[2:])
         if self.scoring not in (None, "accuracy", "neg_log_loss"):
             scorer, candidate = get_scorer(self.scoring), LogisticRegression()
-            candidate.classes_, scores = self.classes_, []
+            # A scorer that is named takes 1 as the positive class, and the second is meant.
+            is_named = isinstance(self.scoring, str)
+            candidate.classes_ = np.arange(len(self.classes_)) if is_named else self.classes_
+            scores = []
             weights = {} if weight is None else {"sample_weight": weight}
             for own in each:
                 candidate.coef_, candidate.intercept_ = own[:, :-1], own[:, -1]
-                scores.append(scorer(candidate, X, self.classes_[codes], **weights))
+                scores.append(scorer(candidate, X, candidate.classes_[codes], **weights))
             return np.reshape(scores, estimates.shape[:2])
         # A scorer would take longer to check its arguments than these fits take.
         flat = each.reshape(-1, each.shape[-1])

@@ -162,3 +162,11 @@ def test_leave_one_out_passes_over_an_absent_class():
     X, y = classes_sample(classes=3)
     paths = [jlr.fit_path(X, labels, l2=[9, 1], cv="loo") for labels in (np.eye(4)[y], y)]
     np.testing.assert_allclose(paths[0].cv_loss, paths[1].cv_loss)
+
+
+def test_a_variance_needs_no_column_of_offsets():
+    X, y = sample()
+    table = pytest.importorskip("pandas").DataFrame({"x": X[:, 0], "t": X[:, 1], "y": y})
+    posterior = jlr.laplace(jlr.fit(table, "y", l2=1, offset="t"), table)
+    got, want = (posterior.logit_variance(new) for new in (table[["x"]], table))
+    np.testing.assert_array_equal(got, want)

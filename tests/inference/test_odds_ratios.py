@@ -82,3 +82,14 @@ def test_a_variable_can_interact_inside_an_offset():
         summary.odds_ratios("age", values=[30, 60])
     ratios = summary.odds_ratios("age", by={"educ": [5]}, values=[30, 60])
     np.testing.assert_allclose(np.log(ratios.estimate), 30 * (summary.model.coef[0] + 0.01))
+
+
+def test_a_value_outside_a_function_s_domain_is_not_blamed_on_the_table():
+    with pytest.raises(ValueError, match="not finite where age is 0"):
+        summary_of("vote ~ log(age)").odds_ratios("age", values=[0, 30])
+
+
+def test_a_variable_that_is_also_the_offset_is_refused():
+    summary = jlr.summarize(jlr.fit(TABLE, "vote ~ educ", offset="educ"), TABLE)
+    with pytest.raises(ValueError, match=r"write offset\(educ\)"):
+        summary.odds_ratios("educ")

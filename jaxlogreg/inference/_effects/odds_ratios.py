@@ -1,5 +1,6 @@
 """Odds ratios between values of a variable. Each is the exponential of a contrast of estimates."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -11,6 +12,7 @@ from jaxlogreg._common.wording import listed
 from jaxlogreg._data.formulas.syntax import parse
 from jaxlogreg._data.frames.cells import spelt
 from jaxlogreg._data.frames.frame import column_name
+from jaxlogreg.errors import DataError
 from jaxlogreg.inference._effects.averages import MOST_GROUPS, Population
 from jaxlogreg.inference._effects.curves import checked
 from jaxlogreg.inference._effects.effects import Effects
@@ -32,15 +34,10 @@ def of_variable(
 
     changes, shifts = [], []
     for settings, value in itertools.product(groups, others):
-        base, row = (population.row_with(settings | {variable: v}) for v in (first, value))
+        base, row = (_row(population, settings | {variable: v}) for v in (first, value))
         changes.append(row[0] - base[0])
         shifts.append(row[1] - base[1])
     change, shift = np.array(changes), np.array(shifts)
-    if not np.isfinite(shift).all():
-        raise ValueError(
-            f"The model's terms are not finite at some of those values of {variable!r}, as log is "
-            "not at 0. Pass values within the range of the data."
-        )
     estimate = shift[:, 1:] - shift[:, :1]
     estimate[~inference.aliases.are_estimable(change)] = np.nan
     each_class = np.eye(len(model.classes) - 1)[None, :, :, None]
@@ -74,10 +71,22 @@ def of_variable(
     )
 
 
+def _row(population: Population, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    with contextlib.suppress(DataError):  # That would blame a row of the table.
+        row, logits = population.row_with(settings)
+        if np.isfinite(logits).all():
+            return row, logits
+    where = " and ".join(f"{name} is {spelt(value)}" for name, value in settings.items())
+    raise ValueError(
+        f"The model's terms are not finite where {where}, as log is not at 0. Pass values within "
+        "the range of the data."
+    )
+
+
 def _groups(inference: Inference, by: ByLike | None) -> list[Settings]:
     """Return each combination of the values at which other variables are held."""
     if not isinstance(by, Mapping):
-        names = by if isinstance(by, list | tuple) else [by]
+        names = np.ravel(np.array(by, object))
         by = dict.fromkeys(column_name(name) for name in names if name is not None)
     held = {}
     for name, values in by.items():
@@ -100,6 +109,11 @@ def _require_partners(inference: Inference, variable: str, held: list[str]) -> N
     if variable in held:
         raise ValueError(f"{variable!r} is both compared and in by=. Leave it out of by=.")
     columns = inference.model.schema.columns
+    if variable == columns.offset:
+        raise ValueError(
+            f"{variable!r} is also the offset, which offset= fixes for each row. To move it too, "
+            f"write offset({variable}) in the formula."
+        )
     parts = [list(term.variables) for term in columns.model_terms]
     parts += [list(parse(text).variables()) for text in columns.coding.offsets]
     together = (name for names in parts if variable in names for name in names)
@@ -127,8 +141,9 @@ def _compared(
                 return [0.0, 1.0], ["per unit"]
             quartiles = np.quantile(np.asarray(values, float), [0.25, 0.75])
             raise ValueError(
-                f"The odds ratio of {name!r} depends on where it is taken. Pass the values to "
-                f"compare, such as values=[{quartiles[0]:.3g}, {quartiles[1]:.3g}]."
+                f"{name!r} enters through a function, so its odds ratio may depend on where it is "
+                "taken. Pass the values to compare, such as "
+                f"values=[{quartiles[0]:.3g}, {quartiles[1]:.3g}]."
             )
     chosen = checked(population, values).tolist()
     if len(chosen) < 2:

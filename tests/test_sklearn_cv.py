@@ -48,6 +48,13 @@ def test_it_gives_scikit_learn_s_answers(classes, options):
     assert ours.score(X, y) == pytest.approx(score, abs=1e-5)
 
 
+def test_the_penalty_l1_is_a_ratio_of_one():
+    X, y = classes_sample(90, 5, 2)
+    spellings = {"penalty": "l1"}, {"l1_ratios": [1]}
+    first, second = (LogisticRegressionCV(Cs=3, **own).fit(X, y) for own in spellings)
+    np.testing.assert_array_equal(first.coef_, second.coef_)
+
+
 def test_alphas_are_the_reciprocals_of_cs():
     X, y = classes_sample(90, 5, 2)
     grids = {"Cs": [0.5, 4, np.inf]}, {"alphas": [2, 0.25, 0]}

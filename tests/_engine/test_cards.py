@@ -127,7 +127,7 @@ def test_a_value_of_x_that_is_not_finite_is_located(n):
             fit(*on_second_device(X, y))
 
 
-@pytest.mark.parametrize("lanes", slow_except(0, of=[False, True]))
+@pytest.mark.parametrize("lanes", [False, True])
 @slow
 def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
     """They differ from the CPU's only in their blocks, so the CPU can run them."""

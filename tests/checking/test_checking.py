@@ -19,7 +19,7 @@ from gradient_corpus import (
 )
 from jax.scipy.special import log_ndtr
 from scipy.special import erfcx, expit
-from support import main, sample, slow, slow_except
+from support import main, sample, slow
 
 import jaxlogreg as jlr
 
@@ -80,7 +80,7 @@ def test_a_loss_that_is_always_nan_is_no_evidence():
     assert jlr.check_gradient(lambda *_: np.nan, textbook).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("constant", slow_except(0, of=[1e12, 1e20]))
+@pytest.mark.parametrize("constant", [1e12, 1e20])
 @slow
 def test_a_drowned_loss_proves_nothing(constant):
     loss = plus(plus(in_numpy, lambda _: constant), lambda _: -constant)

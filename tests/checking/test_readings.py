@@ -288,7 +288,9 @@ def test_with_no_reading_the_report_opens_with_what_to_pass(words):
 Z = np.array([[0.3, -1.2, 0.8], [1.0, 0.1, -0.5]])
 
 
-@pytest.mark.parametrize("targets", [np.eye(3)[:2], jnp.bfloat16(softmax(Z, 1))])
+@pytest.mark.parametrize(
+    "targets", [np.eye(3)[:2], softmax(Z, 1).astype("f4"), jnp.bfloat16(softmax(Z, 1))]
+)
 @pytest.mark.parametrize(("slip", "verdict"), [(1, "right"), (1.001, "wrong")])
 def test_shares_stay_shares_and_their_slope_is_checked(targets, slip, verdict):
     def backward(kept, incoming):

@@ -182,9 +182,7 @@ def test_a_derivative_in_a_loss_s_own_parameter(x64):
 
 @pytest.mark.parametrize(
     ("value", "factor", "is_seen"),
-    slow_except(
-        0, of=[(1, lambda a: a, True), (True, lambda a: a, True), (9.0, lambda a: a > 8, False)]
-    ),
+    [(1, lambda a: a, True), (True, lambda a: a, True), (9.0, lambda a: a > 8, False)],
 )
 @slow
 def test_a_traced_value_that_makes_a_shift_matter(x64, value, factor, is_seen):

@@ -98,7 +98,8 @@ class Exact(NamedTuple):
             memory = ExactMemory(np.inf, decrease, number, caution)
             return Step(change, proof.status(is_nothing, False), memory)
         movement = _movement(fourth_moments, change)
-        if self.levelled is not None:  # The rest is safe however long, and ends as its gain does.
+        if self.levelled is not None:
+            # A shift of a row is safe however long. It ends the fit once it gains nothing.
             real = _movement(fourth_moments, self.levelled(change))
             movement = xp.minimum(movement, xp.maximum(real, proof.SAFE_MOVEMENT / 2))
         may_end = (movement < proof.SAFE_MOVEMENT) | proof.is_exhausted(decrease)
@@ -126,13 +127,13 @@ class Exact(NamedTuple):
         square, slope = whole.unit**2, kinks.steepest_slope(point, gradient)
         # Far off, a long run in a flat direction would cost many factorisations.
         is_far = xp.vdot(slope, slope / square) > FAR * size
-        caution = is_far * absolute(slope).max() * caution
+        far_damping = is_far * absolute(slope).max() * caution
         # Later, damping only keeps rounding error from wandering. But while late steps still gain,
         # a direction that looks flat is merely dwarfed by an outlier.
         may_wander = (state.memory.number < EARLY_STEPS) | proof.is_exhausted(state.memory.decrease)
         # Unpenalised coordinates get none of it, since it would hide their run to infinity.
         damping = 2 * whole.damping * square + is_penalised * (
-            eps**0.7 * may_wander * square + caution
+            eps**0.7 * may_wander * square + far_damping
         )
         model = _Matrix(plus_diagonal(hessian, damping.astype(point.dtype)), square)
         free, most = xp.ones(len(point), bool), 100 + 2 * len(point)

@@ -13,6 +13,7 @@ from jaxlogreg._data import inputs, missing, per_row
 from jaxlogreg._data.columns import Columns
 from jaxlogreg._data.formulas import algebra, outcomes
 from jaxlogreg._data.formulas.algebra import Draft
+from jaxlogreg._data.formulas.expressions import Scope
 from jaxlogreg._data.formulas.formula import Formula
 from jaxlogreg._data.formulas.syntax import Node, parse
 from jaxlogreg._data.frames.frame import Frame, collecting, is_frame, is_label, require_distinct
@@ -200,6 +201,8 @@ def _of_frame(frame: Frame, given: PerRow, text: str | None, how: Reading) -> Ta
     if how.columns is None:
         formula = variables.learn(draft, how.fit_intercept, how.penalties)
         require_distinct(list(formula.names))
+        if formula.offsets and given_offset is not None:
+            _require_other_offset(given_offset, formula, variables.scope(formula))
     else:
         formula = how.columns.formula or Formula.plain(terms)
 
@@ -249,6 +252,18 @@ def _checked(
     if faults or terms is None:
         raise missing.after_dropping(faults) if drops else DataError(*faults)
     return kept, per_row.completed(vectors, kept, trials), terms, trials
+
+
+def _require_other_offset(given: Array, formula: Formula, scope: Scope) -> None:
+    """Raise if the caller's offset repeats one of the formula's, to which it would be added."""
+    if has_tracer(given) or given.ndim > 1:
+        return
+    for text in formula.offsets:
+        own = scope.value(parse(text))[scope.used]
+        if own.any() and np.allclose(given[scope.used], own, atol=0):
+            problem = f"repeats the formula's offset({text}), which would then count twice"
+            remedy, shell_remedy = "Leave out one of them.", "Leave out --offset."
+            raise DataError(Fault(problem, remedy, "offset", shell_remedy=shell_remedy))
 
 
 def _assembled(

@@ -65,6 +65,7 @@ def read_again(model, table, **given):
         ("C(k, ref=10) + k:x", "C(k)[2] C(k)[9] k:x"),
         ("C(b, ref='v') + x + b:x", "b[u] x b[u]:x"),
         ("I(x^2) + I(x**2) + I(x>0)", "I(x^2) I(x>0)[True]"),
+        ("I(x^2) + I(`x` ^ 2.0)", "I(x^2)"),
         ("1", ""),
     ],
 )
@@ -133,6 +134,14 @@ def test_knots_that_all_tie_with_an_end_are_refused_as_in_r():
         ("y ~ ns(x, 2.5)", "2.5", "whole number"),
         ("y ~ ns(x, d=2)", "d=2", "takes only"),
         ("y ~ x:offset(z)", "offset(z)", "cannot stand here"),
+        ("y ~ x - offset(z)", "offset(z)", "cannot be subtracted"),
+        ("y ~ I(0 < x < 1)", "0 < x < 1", "chained. Write 0 < x & x < 1"),
+        ("y ~ I(x == z == k)", "x == z == k", "Write x == z & z == k"),
+        ("y ~ I(a == b != 'q')", "a == b != 'q'", "chained"),
+        ("y ~ z:I(k > 2 & 1 >= x + 1 > 0)", "1 >= x + 1 > 0", "chained"),
+        ("y ~ x + offset(2 <= z < 5)", "2 <= z < 5", "chained"),
+        ("I(0 < x < 1) ~ z", "0 < x < 1", "chained"),
+        ("cbind(y, 0 < x < 1) ~ z", "0 < x < 1", "chained"),
         ("y ~ (x - x)/z", "(x - x)/z", "no terms"),
     ],
 )
@@ -154,6 +163,34 @@ def test_bad_values_are_located_and_only_used_columns_count(table):
     clean = coded(table.drop(5), "y ~ x + ns(z, 3)")
     assert (dropped.n_dropped, dropped.columns) == (1, clean.columns)
     np.testing.assert_array_equal(dropped.rows.X[dropped.rows.weight > 0], clean.rows.X)
+
+
+def test_a_comparison_in_brackets_can_be_compared(table):
+    X = coded(table, "y ~ I((x > 0) == (z > 5))").rows.X
+    np.testing.assert_array_equal(X[:, 0], (table.x > 0) == (table.z > 5))
+
+
+@pytest.mark.parametrize("again", ["offset(z / 2)", "offset( z/2 )", "offset(x = `z` / 2.0)"])
+def test_an_offset_written_twice_counts_once(table, again):
+    offset = coded(table, f"y ~ offset(z / 2) + a + offset(x) + {again}").rows.offset
+    np.testing.assert_allclose(offset, table.z / 2 + table.x)
+
+
+def test_the_offset_argument_is_added_unless_it_repeats_the_formula(table):
+    def offset(formula, given):
+        return tables.read(table, PerRow(formula, offset=given), Reading()).rows.offset
+
+    np.testing.assert_allclose(offset("y ~ a + offset(z)", "x"), table.z + table.x)
+    with pytest.raises(ValueError, match=r"offset repeats the formula's offset\(z\)"):
+        offset("y ~ a + offset(x) + offset(z)", "z")
+    with pytest.raises(ValueError, match="count twice"):
+        offset("y ~ a + offset(log(z))", np.log(table.z))
+
+
+def test_levels_sort_by_code_point(table):
+    table["a"] = np.resize(["b", "\u00e9", "Z", "a9", "a10", "f"], N)
+    levels = coded(table, "y ~ a").columns.terms[0].levels
+    assert levels == ("Z", "a10", "a9", "b", "f", "\u00e9")
 
 
 def test_outcomes(table):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxlogreg._common.wording import nearest_or_all
 from jaxlogreg._data.formulas import expressions
 from jaxlogreg._data.formulas.expressions import CATEGORICAL, arguments
-from jaxlogreg._data.formulas.syntax import DEEPEST, Node, parse
+from jaxlogreg._data.formulas.syntax import COMPARISONS, DEEPEST, Node, parse
 
 MOST_TERMS = 10_000  # So many are coded in a second or two.
 MOST_PRODUCTS = 1_000_000  # Of two sums of terms, before repeats are removed: about a second.
@@ -20,7 +20,7 @@ class Draft(NamedTuple):
 
     Attributes:
         terms: The factors of each: main effects first, then pairs, and so on.
-        offsets: What stands in each offset().
+        offsets: What stands in each offset(), with none twice.
     """
 
     text: str
@@ -64,13 +64,21 @@ def needed_by(text: str, available: Sequence[str]) -> list[str]:
 def draft(text: str, columns: Collection[str], features: Sequence[str]) -> Draft:
     """Return a formula's terms, given all of a table's columns and those that a dot may take."""
     outcome, right = _sides(text)
-    summands, offsets, has_intercept = [], [], True
+    _require_no_chain(parse(text))
+    summands, has_intercept = [], True
+    offsets: list[Node] = []
     for sign, node in _summands(right):
         if node.kind == "number" and float(node.value) in (0, 1):
             has_intercept = (sign == "+") == (float(node.value) == 1)
-        elif node.is_call("offset") and sign == "+":
-            offsets.append(arguments(node)["x"])
-            check_vector(offsets[-1])
+        elif node.is_call("offset"):
+            offset = arguments(node)["x"]
+            check_vector(offset)
+            if sign == "-":
+                raise node.mistake(
+                    "An offset cannot be subtracted. Leave it out, or put the minus inside it."
+                )
+            if all(offset.key != other.key for other in offsets):
+                offsets.append(offset)
         else:
             summands.append((sign, node))
     taken = {name for node in (outcome, *offsets) for name in node.variables()}
@@ -112,6 +120,14 @@ def _sides(text: str) -> tuple[Node, Node]:
         raise right.mistake("A formula has only one ~. Join its terms with +.")
     check_outcome(outcome)
     return outcome, right
+
+
+def _require_no_chain(tree: Node) -> None:
+    """Raise for a < b < c, as R does. It is not the parser's job: a saved model may hold one."""
+    for node in tree.walk():
+        if node.kind in COMPARISONS and (first := node.args[0]).kind in COMPARISONS:
+            second = f"{first.args[1].source} {node.kind} {node.args[1].source}"
+            raise node.mistake(f"Comparisons cannot be chained. Write {first.source} & {second}.")
 
 
 def _summands(node: Node) -> list[tuple[str, Node]]:
@@ -180,7 +196,7 @@ class _Factors:
             expressions.check(factor)
         elif (column := arguments(factor)["x"]).kind != "name":
             raise column.mistake(f"{factor.value} takes the name of a column. Make one beforehand.")
-        key = tuple((node.kind, node.value, len(node.args)) for node in factor.walk())
+        key = factor.key
         if key not in self._numbers:
             self._numbers[key] = len(self.nodes)
             self.nodes.append(factor)

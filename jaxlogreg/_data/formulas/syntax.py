@@ -50,6 +50,14 @@ class Node(NamedTuple):
     def source(self) -> str:
         return self.formula[self.start : self.end]
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The same for parts that differ only in spelling, as x^2 and `x` ** 2.0 do."""
+        return tuple(
+            (node.kind, float(node.value) if node.kind == "number" else node.value, len(node.args))
+            for node in self.walk()
+        )
+
     def is_call(self, *functions: str) -> bool:
         return self.kind == "call" and self.value in functions
 

@@ -21,6 +21,7 @@ class Recoder:
     """A table that was read with a model's `columns`. Rows are given by their numbers.
 
     A frame is coded from its variables. An array has only its coded columns, which are changed.
+    The offset follows a variable that is in an offset(), or that `columns.offset` names.
     """
 
     def __init__(self, columns: Columns, table: Table) -> None:
@@ -72,6 +73,8 @@ class Recoder:
         for term, value in terms:
             coded = [level == value for level in term.indicators] if term.levels else value
             X[:, self._slices[term.name]] = coded
+            if term.name == self._columns.offset:
+                offset = np.full(len(rows), float(value))
         return X, offset
 
     def derivative(self, rows: np.ndarray, name: str) -> tuple[np.ndarray, Array]:
@@ -84,7 +87,7 @@ class Recoder:
         if (variables := self._variables) is None:
             X = np.zeros((len(rows), self._columns.width))
             X[:, self._slices[name]] = 1
-            return X, np.zeros(len(rows))
+            return X, np.full(len(rows), float(name == self._columns.offset))
 
         def one_sided(step: float) -> tuple[np.ndarray, Array]:
             moved = variables.values[name][rows] + step * 1j
@@ -103,8 +106,10 @@ class Recoder:
         index, learned = _as_slice(rows), dict(self._formula.learned)
         values = {other: own[index] for other, own in variables.values.items()} | columns
         scope = Scope(self._terms, values, np.ones(len(rows), bool), learned, row_numbers=rows)
-        offset = variables.offset(self._formula, scope)
         X = np.asarray(self._formula.matrix(scope))
+        if self._columns.offset in self._terms:
+            return X, self._formula.offset(scope) + scope.numbers(self._columns.offset)
+        offset = variables.offset(self._formula, scope)
         return X, np.zeros(len(rows)) if offset is None else offset
 
 

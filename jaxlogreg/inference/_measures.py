@@ -47,13 +47,15 @@ def marginal_effects(model: Model, whitened: Whitened) -> np.ndarray:
 
     For a number that is the slope. For a column of 0 and 1 it is the change from 0 to 1, and for
     a level, the change from the reference level. A constant column has none, and nor has one that
-    cannot change by itself, such as an interaction's.
+    cannot change by itself, such as an interaction's or one that is also the offset.
     """
     tally, coef = whitened.data.tally, whitened.theta[1:]
     zero, has_effect = np.zeros(coef.shape[1]), np.zeros(len(coef), bool)
     terms, formula = model.schema.columns.model_terms, model.schema.columns.coding
     uses = Counter(variable for term in terms for variable in term.variables)
     uses.update(variable for text in formula.offsets for variable in parse(text).variables())
+    if whitened.data.offset_column is not None:
+        uses[whitened.data.offset_column] += 1
     contrasts = []
     for term, (factor, *others) in zip(terms, formula.products, strict=True):
         if others or factor.variable is None or uses[factor.variable] > 1:

@@ -471,3 +471,38 @@ def test_a_jump_has_no_slope():
     below, above = result.curve("x", [2, 4]).probability[0]
     assert above < below
     assert np.isfinite(result.effects("z").se).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "name"),
+    [("y ~ x + z", "z"), ("y ~ g * z + offset(o)", "z"), ("y ~ x + s", "s"), ("y ~ C(w)", "w")],
+)
+def test_a_variable_that_is_also_the_offset_moves_it(formula, name):
+    # The variable's term absorbs the offset, so the probabilities are those of a fit without it.
+    ours, plain = summary(formula, fitting={"offset": name}), summary(formula)
+    for ask in (lambda s: s.curve(name, [1, 2]), lambda s: s.effects(name, by="g")):
+        got, want = (ask(s).to_frame().select_dtypes("number") for s in (ours, plain))
+        assert_allclose(got, want, rtol=1e-6)
+    own = [j for j, column in enumerate(ours.names) if name in column]
+    assert np.isnan(ours.marginal_effect[own]).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "in_fit", "in_summary"),
+    [
+        ("y ~ x + z", "z", T.z.to_numpy()),
+        ("y ~ x + z", T.z.to_numpy(), "z"),
+        ("y ~ x + z + offset(z)", None, "z"),
+        ("y ~ x + z + offset(z / 2)", None, T.z.to_numpy() / 2),
+    ],
+)
+def test_the_offset_moves_however_the_summary_is_given_it(formula, in_fit, in_summary):
+    ours = summary(formula, fitting={"offset": in_fit}, offset=in_summary)
+    want = summary("y ~ x + z").curve("z", [-1, 1]).probability
+    assert_allclose(ours.curve("z", [-1, 1]).probability, want, rtol=1e-6)
+
+
+def test_an_offset_that_no_name_ties_to_a_column_stays_fixed():
+    ours = summary("y ~ x + z", fitting={"offset": T.z.to_numpy()}, offset=T.z.to_numpy())
+    want = ours.model.predict_proba(T.assign(z=1), offset=T.z)[:, 1].mean()
+    assert_allclose(ours.curve("z", [1]).probability, [[want]])

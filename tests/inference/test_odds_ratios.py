@@ -89,7 +89,9 @@ def test_a_value_outside_a_function_s_domain_is_not_blamed_on_the_table():
         summary_of("vote ~ log(age)").odds_ratios("age", values=[0, 30])
 
 
-def test_a_variable_that_is_also_the_offset_is_refused():
-    summary = jlr.summarize(jlr.fit(TABLE, "vote ~ educ", offset="educ"), TABLE)
-    with pytest.raises(ValueError, match=r"write offset\(educ\)"):
-        summary.odds_ratios("educ")
+@pytest.mark.parametrize("term", ["educ", "C(educ)"])
+def test_a_variable_that_is_also_the_offset_moves_it(term):
+    # The term absorbs the offset, so this is the model without one.
+    summary = jlr.summarize(jlr.fit(TABLE, f"vote ~ {term}", offset="educ"), TABLE)
+    plain = summary_of(f"vote ~ {term}")
+    assert_is_row(summary.odds_ratios("educ"), 0, plain, plain.names[1])

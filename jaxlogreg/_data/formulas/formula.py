@@ -113,6 +113,11 @@ class Formula(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return tuple(name for product in self.products for name in names_of(product))
 
+    @property
+    def has_whole_offset(self) -> bool:
+        """Whether the fit had an offset, and took all of it from the formula."""
+        return bool(self.offsets) and not self.adds_offset
+
     def conditions_on(self, variable: str) -> list[Node]:
         """Return the comparisons and other conditions that hold a variable."""
         computed = [f.name for product in self.products for f in product if f.variable is None]

@@ -62,7 +62,8 @@ class Population:
                 "frame, an array or a .npy file, or read the summary's marginal_effect."
             )
         self._inference, self.variable = inference, column_name(variable)
-        self._recoder = Recoder(model.schema.columns, _read_again(model, data.given))
+        columns = model.schema.columns._replace(offset=data.offset_column)
+        self._recoder = Recoder(columns, _read_again(model, data.given))
         term = self._recoder.variable(self.variable)
         self._used = np.flatnonzero(data.given.weight > 0)
         self._require_unchanged()

@@ -109,11 +109,6 @@ def _require_partners(inference: Inference, variable: str, held: list[str]) -> N
     if variable in held:
         raise ValueError(f"{variable!r} is both compared and in by=. Leave it out of by=.")
     columns = inference.model.schema.columns
-    if variable == columns.offset:
-        raise ValueError(
-            f"{variable!r} is also the offset, which offset= fixes for each row. To move it too, "
-            f"write offset({variable}) in the formula."
-        )
     parts = [list(term.variables) for term in columns.model_terms]
     parts += [list(parse(text).variables()) for text in columns.coding.offsets]
     together = (name for names in parts if variable in names for name in names)

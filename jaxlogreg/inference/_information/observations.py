@@ -49,6 +49,7 @@ class Observations(NamedTuple):
         likelihood: The model's, without any Firth's penalty.
         cluster: The cluster of each row of positive weight, numbered from 0; or None.
         given: None for a stream.
+        offset_column: The one that `offset=` named, in the fit or here.
     """
 
     source: Source
@@ -56,6 +57,7 @@ class Observations(NamedTuple):
     tally: Tally
     cluster: np.ndarray | None
     given: Given | None
+    offset_column: str | None
 
 
 def read(model: Model, X: DataLike, vectors: PerRow) -> Observations:
@@ -65,12 +67,16 @@ def read(model: Model, X: DataLike, vectors: PerRow) -> Observations:
         how = how._replace(missing="error")
     data = reading.opened(X, vectors, how)
     _require_alike(model, data)
+    columns, offset = model.schema.columns, vectors.offset
+    offset_column = columns.offset or data.columns.offset
+    if columns.coding.has_whole_offset:  # The caller's can only repeat it, and would not move.
+        offset, offset_column = None, None
     source = reading.source(data, how, likelihood, functools.partial(_outcomes, model))
     source.require_finite()
     tallies = (Tally.of(likelihood, rows) for rows in weighted_rows(source))
     tally = functools.reduce(Tally.merge, tallies)
     if isinstance(data, Census) or isinstance(X, Stream | Source):
-        return Observations(source, likelihood, tally, None, None)
+        return Observations(source, likelihood, tally, None, None, offset_column)
 
     groups, weight = None, data.rows.weight
     if data.cluster is not None:
@@ -81,8 +87,8 @@ def read(model: Model, X: DataLike, vectors: PerRow) -> Observations:
         clusters.require_no_feature(name, cluster[kept], groups, features, model.feature_names)
     if data.trials is not None:
         tally = tally.with_trials(data.rows.y, weight, data.trials)
-    own = Given(X, vectors.offset, weight, data)
-    return Observations(source, likelihood, tally, groups, own)
+    own = Given(X, offset, weight, data)
+    return Observations(source, likelihood, tally, groups, own, offset_column)
 
 
 def weighted_rows(source: Source) -> Iterator[Rows]:

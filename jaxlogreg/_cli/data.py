@@ -25,11 +25,17 @@ SEVERAL_COLUMNS = ("columns", "exclude", "categorical")
 
 
 class FitArguments(NamedTuple):
-    """`arguments` are X, y and any weights and offset, as `fit` takes them."""
+    """What a file gives a fit.
+
+    Attributes:
+        arguments: X, y and any weights and offset, as `fit` takes them.
+        signs: By column, the currency or percent sign that its numbers had.
+    """
 
     arguments: dict[str, Any]
     cluster: pl.Series | None
     groups: pl.Series | None
+    signs: dict[str, str]
 
 
 def opened(options: argparse.Namespace) -> File:
@@ -65,7 +71,11 @@ def read(options: argparse.Namespace, file: File) -> FitArguments:
     features = _features(options, file, special)
     outcomes = [options.target] if options.formula is None else outcome_columns(options.formula)
     as_text = {*options.categorical, *set(labels).difference(features, named.values())}
-    frame, faults = file.frame(list(dict.fromkeys(features + special)), as_text)
+    needed = list(dict.fromkeys(features + special))
+    frame, signs, faults = file.frame(needed, as_text)
+    if _is_outcome_a_column(options) and signs.get(outcomes[0]) == "%":
+        # These are labels. As a number, 0.5% would pass for a proportion of a half.
+        frame, signs, faults = file.frame(needed, {*as_text, *outcomes})
     if "intercept" in set(features).difference(outcomes) and not options.no_intercept:
         remedy = "Rename it, --exclude it, or pass --no-intercept."
         faults.append(Fault("has the name of the model's own term", remedy, column="intercept"))
@@ -101,7 +111,11 @@ def read(options: argparse.Namespace, file: File) -> FitArguments:
                 data["y"] = outcome
             else:
                 data["X"] = data["X"].with_columns(outcome)
-    return FitArguments({"y": options.formula} | data, cluster, groups)
+    return FitArguments({"y": options.formula} | data, cluster, groups, signs)
+
+
+def _is_outcome_a_column(options: argparse.Namespace) -> bool:
+    return options.formula is None or parse(options.formula).args[0].kind == "name"
 
 
 def _features(options: argparse.Namespace, file: File, special: list[str]) -> list[str]:

@@ -87,10 +87,10 @@ def _cross_validated(options: argparse.Namespace, given: data.FitArguments) -> R
 
 
 def _results(model: Model, options: argparse.Namespace, given: data.FitArguments) -> Results:
-    """Return the model, knowing its columns by the file's names."""
+    """Return the model, knowing its columns by the file's names and signs."""
     columns = model.schema.columns._replace(weight=options.weights, offset=options.offset)
     columns = columns._replace(outcome=options.target or columns.outcome)
-    schema = replace(model.schema, columns=columns)
+    schema = replace(model.schema, columns=columns, signs=tuple(given.signs.items()))
     if model.classes.dtype.kind in "iuf":  # Whole numbers read better as 1 than as 1.0.
         schema = replace(schema, classes=tuple(map(int, model.classes)), class_dtype="<i8")
     return Results(replace(model, schema=schema), len(given.arguments["X"]) - model.n_dropped)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import warnings
 
 import numpy as np
 import polars as pl
@@ -14,7 +15,7 @@ from jaxlogreg._common.files import writing
 from jaxlogreg._data.frames.cells import as_float
 from jaxlogreg._data.frames.frame import Frame, collecting
 from jaxlogreg._data.frames.terms import Term
-from jaxlogreg.errors import DataError
+from jaxlogreg.errors import DataError, Fault
 from jaxlogreg.model._model import Model, load
 
 
@@ -22,8 +23,7 @@ def run(options: argparse.Namespace) -> int:
     model = load(options.model)
     columns = model.schema.columns
     offset = options.offset or columns.offset
-    is_in_formula = columns.coding.offsets and not columns.coding.adds_offset
-    if columns.has_offset and offset is None and not is_in_formula:
+    if columns.has_offset and offset is None and not columns.coding.has_whole_offset:
         raise ValueError("This model was fitted with an offset. Name its column with --offset.")
     require_other_file(options.out, options.file, options.model)
     wanted = [*(term.name for term in columns.variables), *([offset] if offset else [])]
@@ -47,24 +47,33 @@ def _probabilities(
     model: Model, file: File, spelt: dict[str, str], offset: str | None, options: argparse.Namespace
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return which rows have an answer, and each row's probabilities."""
-    variables = model.schema.columns.variables
+    variables, fitted_signs = model.schema.columns.variables, dict(model.schema.signs)
     terms = [term._replace(name=spelt[term.name]) for term in variables]
-    terms += [Term(spelt[offset])] if offset else []
+    expected = [fitted_signs.get(term.name) for term in variables]
+    if offset:
+        terms.append(Term(spelt[offset]))
+        expected.append(fitted_signs.get(model.schema.columns.offset or offset))
     needed = list(dict.fromkeys(term.name for term in terms))
-    frame, faults = file.frame(needed or file.names[:1], [t.name for t in terms if t.levels])
-    for term in terms:  # C(x) of amounts has their numbers as its levels.
+    # C(x) of amounts has their numbers as its levels.
+    as_text = [t.name for t, sign in zip(terms, expected, strict=True) if t.levels and not sign]
+    frame, signs, faults = file.frame(needed or file.names[:1], as_text)
+    for term, sign in zip(terms, expected, strict=True):
+        found = signs.get(term.name)
         is_numbered = term.levels and None not in map(as_float, term.levels)
-        if is_numbered and frame[term.name].dtype == pl.String:
-            frame = frame.with_columns(numerals.without_currency(frame[term.name])[0])
+        with collecting(faults):
+            if is_numbered and frame[term.name].dtype == pl.String:
+                bare, found = numerals.without_sign(frame[term.name])
+                frame = frame.with_columns(bare)
+            _require_sign(term.name, found, sign)
     table, unread = Frame(frame), {fault.column for fault in faults}
     kept = ~table.is_missing(needed) if options.drop_missing else np.ones(len(frame), bool)
-    terms = [term for term in terms if term.name not in unread]
+    terms = [term for term in dict.fromkeys(terms) if term.name not in unread]
     with collecting(faults):  # All of them at once, under the file's own names.
         if options.unseen == "reference":
             table.recode_unseen(terms, kept)
         table.values(terms, kept, kept)
     if faults:
-        raise DataError(*faults)
+        raise DataError(*dict.fromkeys(faults))
     own = pl.DataFrame({term.name: frame[spelt[term.name]] for term in variables} or frame)
     proba = model.predict_proba(
         own,
@@ -73,3 +82,17 @@ def _probabilities(
         unseen=options.unseen,
     )
     return kept, np.asarray(proba)
+
+
+def _require_sign(column: str, found: str | None, fitted: str | None) -> None:
+    """Raise if a column has another sign than it had in the fit. Bare numbers match any sign."""
+    if found and fitted and found != fitted:
+        problem = f"has the sign {found}, but the model was fitted on {fitted}"
+        remedy = f"Convert its numbers to {fitted}, and write them with that sign or with none."
+        raise DataError(Fault(problem, remedy, column=column))
+    if found == "%" and not fitted:
+        warnings.warn(
+            f"Column {column!r} has the sign %, which it lacked in the fit. 10% is read as 10. If "
+            "the fit had 0.1 for that, write the column so.",
+            stacklevel=1,
+        )

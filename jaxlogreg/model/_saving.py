@@ -25,7 +25,7 @@ from jaxlogreg.model._schema import Restraints, Schema
 if TYPE_CHECKING:
     from jaxlogreg.model._model import Model
 
-FORMAT, VERSION = "jaxlogreg model", 3
+FORMAT, VERSION = "jaxlogreg model", 4
 
 
 def write(path: str | os.PathLike[str], model: "Model") -> None:
@@ -105,7 +105,7 @@ def _verified(path: str | os.PathLike[str]) -> Any:
     content: Any = document.get("model")
     if document["version"] < 1 or document.get("sha256") != _checksum(content):
         raise _damaged(path)
-    for migration in (_from_version_1, _from_version_2)[document["version"] - 1 :]:
+    for migration in (_from_version_1, _from_version_2, _from_version_3)[document["version"] - 1 :]:
         content = migration(content)
     return content
 
@@ -129,6 +129,11 @@ def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"restraints": _tree_as_json((l2, np.False_, nowhere, nowhere))}
 
 
+def _from_version_3(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content as version 4 has it. No column's sign was recorded."""
+    return content | {"signs": []}
+
+
 def _fields(content: Any) -> dict[str, Any]:
     terms = content["columns"] and [
         Term(c["name"], c["levels"] and tuple(c["levels"]), c["reference"], c["is_shrunk"])
@@ -146,6 +151,7 @@ def _fields(content: Any) -> dict[str, Any]:
     )
     plain = {field.name: content[field.name] for field in _plain_fields()}
     plain["classes"] = tuple(plain["classes"])
+    plain["signs"] = tuple((name, sign) for name, sign in plain["signs"])
     intercept = np.array(content["intercept"], object).astype(np.float64)
     return {
         "intercept": intercept[()],

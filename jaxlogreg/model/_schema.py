@@ -12,7 +12,13 @@ from jaxlogreg._engine.likelihoods.link import Link
 
 @dataclass(frozen=True)
 class Schema:
-    """`class_weighted` says whether `class_weight` was given; None if its file does not say."""
+    """The static part of a model.
+
+    Attributes:
+        class_weighted: Whether `class_weight` was given; None if its file does not say.
+        signs: The name of each column whose numbers were read with a currency or percent sign,
+            and that sign.
+    """
 
     columns: Columns
     classes: tuple[str | float, ...]
@@ -24,6 +30,7 @@ class Schema:
     link: Link
     plan: str = field(default="loaded from a file", compare=False)
     class_weighted: bool | None = False
+    signs: tuple[tuple[str, str], ...] = ()
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -296,12 +296,14 @@ def amounts(form):
     [
         "${:,.2f} ".format,
         "US$ {:.2f}".format,
+        "{:.2f}%".format,
+        lambda value: f"{value:.2f}\u00a0%".replace(".", ","),
         "{:.2f}\u20b9".format,
         lambda value: f"{'-' * (value < 0):s}\u00a3{abs(value):,.2f}",
         lambda value: f"{value:,.2f}\u00a0\u20ac".translate(str.maketrans(",.", ".,")),
     ],
 )
-def test_amounts_in_one_currency_are_numbers(run, form):
+def test_amounts_with_one_sign_are_numbers(run, form):
     def typed(value):
         return form(float(value))
 
@@ -317,12 +319,93 @@ def test_whole_dollars_as_numbers_and_as_levels(run, fitted):
     assert run("predict m.json d", data)[0] == 0
 
 
-@pytest.mark.parametrize("odd", ["\u20b9{}", "{}"])
+@pytest.mark.parametrize("odd", ["\u20b9{}", "{}%", "{}"])
 def test_mixed_currencies_are_an_error(run, odd):
     code, _, error = run(
         "fit d --target y", amounts(lambda v: (odd if v > 2000 else "${}").format(v))
     )
     assert (code, "one currency" in error) == (2, True)
+
+
+def test_a_word_among_amounts_is_named(run):
+    error = run("fit d --target y", amounts("{}%".format) + "none,a,no\n")[2]
+    assert "Column 'x' holds numbers, but has 'none' on line 62" in error
+
+
+def signed(form):
+    """Return a table whose column v has the form, and the values 0.5, 1.5 and 2.5."""
+    return FRAME.assign(v=[form.format(v) for v in np.resize([0.5, 1.5, 2.5], 60)])
+
+
+def signed_csv(form):
+    return signed(form).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--target y",
+        "--target y --cv 2",
+        "--target y --offset v",
+        "--formula y~log(v)",
+        "--formula y~C(v)",
+        "--formula y~x+offset(v)",
+        "--formula y~v --offset v",
+        "--formula y~C(v) --offset v",
+    ],
+)
+def test_a_model_takes_its_own_sign_or_none(run, fitted, options):
+    bare = fitted(options, signed_csv("{}"))
+    want = run("predict m.json d", signed_csv("{}"))
+    assert (want[0], fitted(options, signed_csv("${:.2f}"))) == (0, bare)
+    for form in ("${:.2f}", "{} $", "{}"):
+        assert run("predict m.json d", signed_csv(form)) == want
+    for form, sign in (("\u00a5{}", "\u00a5"), ("R${}", "R$"), ("{}%", "%")):
+        code, out, error = run("predict m.json d --unseen reference", signed_csv(form))
+        assert (code, out, error.count("\n")) == (2, "", 1)
+        assert f"Column 'v' has the sign {sign}, but the model was fitted on $" in error
+
+
+def test_a_sign_is_checked_under_another_name_and_in_the_last_row(run, fitted):
+    fitted("--target y --offset v", signed_csv("{}%"))
+    euros = signed_csv("{}\u20ac")
+    assert "fitted on %" in run("predict m.json d", euros.replace("v", "V"))[2]
+    assert "fitted on %" in run("predict m.json d --offset u", euros.replace("v", "u"))[2]
+    for form in ("{}%", "{}"):
+        code, _, error = run("predict m.json d", signed_csv(form) + "0,a,no,1\u20ac\n")
+        assert (code, "'1\u20ac'" in error) == (2, True)
+
+
+def test_a_sign_is_checked_in_the_text_of_a_parquet_file(run, fitted):
+    fitted("--formula y~C(v)", signed_csv("${}"))
+    assert "fitted on $" in run("predict m.json d", signed("\u00a5{}").to_parquet())[2]
+
+
+def test_signs_outlive_loading_and_saving(run, fitted):
+    fitted("--target y --weights v", signed("{}%").assign(x=[f"${a}" for a in x]).to_csv())
+    jlr.load("m.json").save("again.json")
+    assert jlr.load("again.json").schema.signs == (("x", "$"), ("v", "%"))
+    assert "fitted on $" in run("predict again.json d", amounts("\u00a3{}".format))[2]
+
+
+def test_a_model_of_bare_numbers_takes_any_sign_and_warns_of_percentages(run, fitted):
+    fitted("--target y", signed_csv("{}"))
+    want = run("predict m.json d", signed_csv("{}"))
+    assert run("predict m.json d", signed_csv("\u00a5{}")) == want
+    code, out, error = run("predict m.json d", signed_csv("{}%"))
+    assert (code, out, "10% is read as 10" in error) == (0, want[1], True)
+
+
+def test_percentages_are_labels_as_an_outcome_and_numbers_in_its_expression(fitted):
+    data = FRAME.assign(y=FRAME.y.map({"no": "0.2%", "yes": "0.5%"})).to_csv(index=False)
+    for options in ("--target y", "--formula y~x"):
+        assert fitted(options, data)["classes"] == ["0.2%", "0.5%"]
+    assert fitted("--formula I(y>0.3)~x", data)["coef"] == fitted("--formula y~x")["coef"]
+
+
+def test_an_offset_in_the_formula_and_in_the_option_is_refused(run):
+    error = run("fit d --formula y~g+offset(x) --offset x")[2]
+    assert "Column 'x' repeats the formula's offset(x)" in error
 
 
 def test_a_padded_file_means_the_same_to_pandas_and_to_the_command_line(run, fitted):

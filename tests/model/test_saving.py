@@ -64,6 +64,31 @@ def test_version_2_keeps_its_padded_levels_and_its_reference():
         np.testing.assert_allclose(got, want)
 
 
+def test_version_3_predicts_as_it_did_with_a_formula_that_is_now_refused():
+    model = jlr.load(VERSION_1.with_stem("model_v3"))
+    assert model.formula == "y ~ I(0 < x < 1) + price + g + offset(z) + offset(z)"
+    assert (model.schema.columns.offset, model.schema.signs) == ("z", ())
+    new = {"x": [-1, 0.5, 2], "price": [10, 20, 30], "g": list("abc"), "z": [0.1, -0.2, 0]}
+    as_released = [0.041442896146, -0.959441194223, -0.499902934581]
+    np.testing.assert_allclose(model.decision_function(pd.DataFrame(new)), as_released)
+
+
+@pytest.mark.parametrize("name", ["model_v2_padded", "model_v3"])
+def test_an_old_model_is_saved_again_with_no_signs(tmp_path, name):
+    old = jlr.load(VERSION_1.with_stem(name))
+    old.save(tmp_path / "model.json")
+    new = jlr.load(tmp_path / "model.json")
+    assert (new.schema, new.schema.signs, repr(new)) == (old.schema, (), repr(old))
+
+
+def test_version_3_loses_nothing_on_its_way_to_the_present_version(tmp_path):
+    old, new = VERSION_1.with_stem("model_v3"), tmp_path / "model.json"
+    jlr.load(old).save(new)
+    before, after = (json.loads(path.read_text()) for path in (old, new))
+    assert (before["version"], after["version"]) == (3, 4)
+    assert after["model"] == before["model"] | {"signs": []}
+
+
 def test_what_was_monitored_and_the_use_of_class_weights_are_saved(tmp_path):
     monitored = {"loss": np.array([1, np.nan, -np.inf], np.float32), "n": ([np.eye(2) > 0],)}
     model = dataclasses.replace(jlr.fit(X8, Y8, class_weight="balanced"), monitored=monitored)
@@ -91,7 +116,7 @@ def test_a_loaded_formula_can_call_only_the_listed_functions(tmp_path):
         (lambda text: text.replace("-1.09", "-1.19"), "damaged"),
         (lambda text: "[" * 100_000 + "]" * 100_000, "damaged"),
         (lambda text: "[]", "not a jaxlogreg model"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "version 4.*Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "version 5.*Upgrade"),
     ],
 )
 def test_unreadable_files(tmp_path, change, message):

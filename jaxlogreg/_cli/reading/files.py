@@ -70,13 +70,13 @@ class File:
 
     def frame(
         self, names: Sequence[str], as_text: Collection[str]
-    ) -> tuple[pl.DataFrame, list[Fault]]:
-        """Return some columns, numbers as numbers unless `as_text`, and what could not be read."""
+    ) -> tuple[pl.DataFrame, dict[str, str], list[Fault]]:
+        """Return some columns, numbers as numbers unless `as_text`, their signs, and any faults."""
         with self._decoding():
-            frame, faults = self._table.frame(names, as_text)
+            frame, signs, faults = self._table.frame(names, as_text)
         if self._markers.given:
             frame = frame.with_columns(map(self._markers.blanked, frame))
-        return frame, faults
+        return frame, signs, faults
 
     @contextmanager
     def located(self, **roles: str | None) -> Iterator[None]:

@@ -1,11 +1,12 @@
-"""Read columns of text as numbers, with a decimal point or a decimal comma."""
+"""Read columns of text as numbers, with a decimal point or comma, and any sign such as $ or %."""
 
 import re
 from collections.abc import Iterable
 
 import polars as pl
 
-from jaxlogreg.errors import Fault
+from jaxlogreg._data.frames.frame import collecting
+from jaxlogreg.errors import DataError, Fault
 
 USUAL_MARKERS = ("NA", "N/A", "NaN", "null", "#N/A", "<NA>", ".")
 MISSING = {"", *map(str.lower, USUAL_MARKERS)}
@@ -25,10 +26,11 @@ NUMERAL = re.compile("|".join(PATTERNS.values()))
 
 # Unicode's currency signs. Letters may say whose it is, as in US$ and R$.
 CURRENCY = "[A-Z]{0,3}[$\u00a2-\u00a5\u058f\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6]"
+SIGN = f"(?:{CURRENCY}|%)"
 # Dollars, pounds, yen and rupees that stand first are written with a decimal point.
 POINT_CURRENCY = "^-?(US)?[$\u00a3\u00a5\u20b9] ?-?[0-9]"
 # A sign before the digits, perhaps after a minus or a bracket; or one after them.
-BESIDE_DIGITS = rf"^([-+(\u2212]?){CURRENCY}\s*|\s*{CURRENCY}(\)?)$"
+BESIDE_DIGITS = rf"^([-+(\u2212]?){SIGN}\s*|\s*{SIGN}(\)?)$"
 
 
 def is_numeral(cell: str) -> bool:
@@ -36,22 +38,23 @@ def is_numeral(cell: str) -> bool:
     return NUMERAL.fullmatch(bare) is not None
 
 
-def without_currency(column: pl.Series) -> tuple[pl.Series, Fault | None]:
-    """Return a column of amounts without their sign, and any other column as it is."""
-    signs = column.str.extract(f"({CURRENCY})")
+def without_sign(column: pl.Series) -> tuple[pl.Series, str | None]:
+    """Return a column of amounts without their sign, and the sign; or else the column and None."""
+    signs = column.str.extract(f"({SIGN})")
     if not signs.count():
         return column, None
     bare = column.str.replace(BESIDE_DIGITS, "${1}${2}")
     is_amount = bare.str.contains(NUMERAL.pattern) | bare.str.contains(LEDGER_NEGATIVE)
-    if 2 * is_amount.sum() <= column.count():  # Among most, a stray word is named later.
+    signed = (signs.is_not_null() & is_amount).arg_true()
+    if signed.is_empty() or 2 * is_amount.sum() <= column.count():
         return column, None
-    first = signs.is_not_null().arg_true()[0]
+    first = signed[0]
     others = (signs.ne_missing(signs[first]) & is_amount).arg_true()
     if others.is_empty():
-        return bare, None
+        return bare, signs[first]
     problem = f"has amounts such as {column[first]!r}, but also {column[others[0]]!r}"
-    remedy = "Convert them to one currency, and give its sign to all or to none."
-    return column, Fault(problem, remedy, row=others[0], column=column.name)
+    remedy = "Convert them to one currency or unit, and give its sign to all or to none."
+    raise DataError(Fault(problem, remedy, row=others[0], column=column.name))
 
 
 def possible_marks(column: pl.Series) -> list[str]:
@@ -59,26 +62,24 @@ def possible_marks(column: pl.Series) -> list[str]:
     return [mark for mark, pattern in PATTERNS.items() if column.str.contains(pattern).all()]
 
 
-def parse(columns: Iterable[pl.Series], delimiter: str) -> tuple[list[pl.Series], list[Fault]]:
-    """Return those of the columns that hold only numbers, and a fault for each that is unclear.
+def parse(
+    columns: Iterable[pl.Series], delimiter: str
+) -> tuple[list[pl.Series], dict[str, str], list[Fault]]:
+    """Return the columns that hold only numbers, any signs, and a fault for each unclear column.
 
     1,234 and 1.234 can each be read in two ways. The rest of the column decides, then the other
     columns. Failing that a point is a decimal point, unless semicolons hint otherwise.
     """
-    numeric, numbers, faults, leads_with_sign = [], [], [], False
+    numeric, numbers, signs, leads_with_sign = [], [], {}, False
+    faults: list[Fault] = []
     for column in columns:
         leads_with_sign |= column.str.contains(POINT_CURRENCY).any()
-        column, mixed = without_currency(column)
-        is_number = column.str.contains(NUMERAL.pattern)
-        if mixed is not None:
-            faults.append(mixed)
-        elif is_number.all():
-            numeric.append(column)
-        elif is_number.any() and (is_number | column.str.contains(LEDGER_NEGATIVE)).all():
-            row = (~is_number).arg_true()[0]
-            problem = f"holds numbers, but has {column[row]!r}"
-            remedy = "Start a negative number with a minus, or name the column in --categorical."
-            faults.append(Fault(problem, remedy, row=row, column=column.name))
+        with collecting(faults):
+            bare, sign = without_sign(column)
+            if sign is not None:
+                signs[column.name] = sign
+            if _are_numbers(column, bare, sign):
+                numeric.append(bare)
     marks = [possible_marks(column) for column in numeric]
     evidence = {possible[0] for possible in marks if len(possible) == 1}
     evidence = evidence or ({"."} if leads_with_sign else evidence)
@@ -98,7 +99,23 @@ def parse(columns: Iterable[pl.Series], delimiter: str) -> tuple[list[pl.Series]
                     "Save it without thousands marks, or with another number of decimals."
                 )
                 faults.append(Fault(f"has {column[row]!r}", remedy, row=row, column=column.name))
-    return numbers, faults
+    return numbers, signs, faults
+
+
+def _are_numbers(column: pl.Series, bare: pl.Series, sign: str | None) -> bool:
+    """Return whether every cell is a number, and raise if amounts or negatives are spoilt."""
+    is_number = bare.str.contains(NUMERAL.pattern)
+    if is_number.all():
+        return True
+    if is_number.any() and (is_number | bare.str.contains(LEDGER_NEGATIVE)).all():
+        remedy = "Start a negative number with a minus, or name the column in --categorical."
+    elif sign is not None:
+        remedy = "Correct that value or name it in --missing, or name the column in --categorical."
+    else:
+        return False
+    row = (~is_number).arg_true()[0]
+    problem = f"holds numbers, but has {column[row]!r}"
+    raise DataError(Fault(problem, remedy, row=row, column=column.name))
 
 
 def _likely_mark(cell: str, evidence: set[str], delimiter: str) -> str | None:

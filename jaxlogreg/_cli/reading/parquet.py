@@ -41,7 +41,7 @@ class Parquet:
 
     def cells(self, names: Sequence[str]) -> pl.DataFrame:
         """Return some columns as text."""
-        frame, _ = self.frame(names, ())
+        frame, _, _ = self.frame(names, ())
         frame = frame.cast({pl.Float32: pl.String})  # Python would widen 0.1 to 0.10000000149.
         return pl.DataFrame(
             {
@@ -53,11 +53,11 @@ class Parquet:
 
     def frame(
         self, names: Sequence[str], as_text: Collection[str]
-    ) -> tuple[pl.DataFrame, list[Fault]]:
+    ) -> tuple[pl.DataFrame, dict[str, str], list[Fault]]:
         """Return some columns in the file's own types, which leave nothing unclear."""
         with self._opened() as file:
             table = file.read(list(names)).unify_dictionaries()
-            return pl.DataFrame([_series(table.select([name])) for name in names]), []
+            return pl.DataFrame([_series(table.select([name])) for name in names]), {}, []
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -58,16 +58,16 @@ class Sheet:
 
     def frame(
         self, names: Sequence[str], as_text: Collection[str]
-    ) -> tuple[pl.DataFrame, list[Fault]]:
-        """Return some columns, numbers as numbers unless `as_text`, and what could not be read."""
+    ) -> tuple[pl.DataFrame, dict[str, str], list[Fault]]:
+        """Return some columns, numbers as numbers unless `as_text`, their signs, and any faults."""
         plain = self._plain_numbers([name for name in names if name not in as_text])
         found = self._regular(plain) if plain else None
         frame = self._select(found or self._as_text(), names)
         text = [self._tidy(column) for column in frame if column.dtype == pl.String]
-        numbers, faults = numerals.parse(
+        numbers, signs, faults = numerals.parse(
             (column for column in text if column.name not in as_text), self._layout.delimiter
         )
-        return frame.with_columns(text).with_columns(numbers), faults
+        return frame.with_columns(text).with_columns(numbers), signs, faults
 
     def _plain_numbers(self, names: list[str]) -> set[int]:
         """Return the columns that polars may parse: none, if the decimal mark is in doubt."""

@@ -43,7 +43,8 @@ def summarize(
             over the G clusters and multiplied by G / (G - 1), and t has G - 1 degrees of freedom.
             Not for a `Stream`.
         intervals: "wald", or "profile" for the profile likelihood with likelihood-ratio p-values.
-            By default "wald", or "profile" for a Firth fit.
+            By default "wald", or "profile" for a Firth fit. Slow profiles report their progress
+            on standard error.
         weights: "sampling" says that each row is one unit, whatever its weight. That is the
             default if y holds classes and the weights are not whole numbers.
         level: The intervals' coverage.
@@ -121,7 +122,8 @@ def _tests(inference: Inference, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """Return the limits, in standard errors from the estimates, and the p-values to match."""
     fit, critical = inference.fit, inference.critical
     if inference.method.intervals == "profile":
-        return profile.distances(fit, critical), special.chdtrc(1, profile.likelihood_ratios(fit))
+        limits, deviances = profile.limits_and_tests(fit, critical)
+        return limits, special.chdtrc(1, deviances)
     return np.array([-critical, critical]), inference.p_value(z)
 
 

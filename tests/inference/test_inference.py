@@ -1,5 +1,7 @@
 """Summaries, and Firth's penalty."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,7 @@ from support import (
 )
 
 import jaxlogreg as jlr
+from jaxlogreg.inference._hypotheses import progress
 
 
 def summary(X, y, sample_weight=None, offset=None, firth=False, **options):
@@ -292,3 +295,19 @@ def test_a_class_s_likelihood_ratio_test_is_the_g_test_against_the_first_class()
     got = jlr.summarize(jlr.fit(**data), **data, intervals="profile").p_value[1::2]
     want = [chi2_contingency(counts[:, [0, k]], False, "log-likelihood").pvalue for k in (1, 2)]
     np.testing.assert_allclose(got, want, rtol=1e-7)
+
+
+@pytest.mark.parametrize(("seconds_each", "reported"), [(0.1, []), (4, [1, 4]), (60, [1, 2, 3, 4])])
+def test_slow_profile_intervals_show_progress(monkeypatch, capsys, seconds_each, reported):
+    X, y = np.random.default_rng(0).normal(size=(300, 4)), np.arange(300) % 2
+    clock = itertools.chain([0], itertools.count(0, seconds_each))
+    monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
+    jlr.summarize(jlr.fit(X, y, firth=True), X, y)
+    out, error = capsys.readouterr()
+    want = [
+        f"Profile intervals: {done} of 5 done, about {(5 - done) * seconds_each} s left."
+        for done in reported
+    ]
+    assert (out, error.splitlines()[1:]) == ("", want)
+    for way in ('intervals="wald"', "--intervals wald"):
+        assert error.count(way) == bool(reported)

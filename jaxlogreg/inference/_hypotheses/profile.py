@@ -9,27 +9,25 @@ from jaxlogreg._engine.solver.exact import Exact
 from jaxlogreg._engine.solver.loop import RUNNING
 from jaxlogreg._engine.solver.newton import Newton
 from jaxlogreg.errors import ConvergenceError, Status
+from jaxlogreg.inference._hypotheses import progress
 from jaxlogreg.inference._information.whitened import Whitened
 
 MOST_STEPS = 500
 NOT_FOUND = "The profile likelihood could not be followed. Ask for 'wald' intervals instead."
 
 
-def distances(fit: Whitened, z: float) -> np.ndarray:
-    """Return, in standard errors, where each signed root of the deviance is -z and z."""
-    best = float(fit.optimum.value)
-    return np.array(
-        [[sign * _limit(fit, j, sign, best, z) for sign in (-1, 1)] for j in range(fit.size)]
-    )
+def limits_and_tests(fit: Whitened, z: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return each estimate's limits, and the deviance that is added by holding it at 0.
 
-
-def likelihood_ratios(fit: Whitened) -> np.ndarray:
-    """Return, for each estimate, the deviance that is added by holding it at 0.
-
-    Firth's penalty stays that of the full model, as it does for the intervals.
+    The limits are in standard errors, where the signed root of the deviance is -z and z. Firth's
+    penalty stays that of the full model throughout.
     """
     best = float(fit.optimum.value)
-    return np.array([2 * max(_least_at_zero(fit, j) - best, 0) for j in range(fit.size)])
+    limits, deviances = np.empty((fit.size, 2)), np.empty(fit.size)
+    for j in progress.each_estimate(fit.size):
+        limits[j] = [sign * _limit(fit, j, sign, best, z) for sign in (-1, 1)]
+        deviances[j] = 2 * max(_least_at_zero(fit, j) - best, 0)
+    return limits, deviances
 
 
 def least(

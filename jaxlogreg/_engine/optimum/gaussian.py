@@ -16,6 +16,7 @@ from scipy import linalg, sparse, special
 from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.optimum.row_space import RowSpace, dense
 from jaxlogreg._engine.policy import LARGE_FACTOR, MOST_PARAMETERS
 from jaxlogreg._engine.sources.source import Resident, Source
 
@@ -73,47 +74,50 @@ class Space:
         self._flat, self._ridged = np.flatnonzero(is_free & (l2 == 0)), np.flatnonzero(l2 > 0)
         self.n_flat, self._scale = fit_intercept + len(self._flat), l2[self._ridged] ** -0.5
         X: Any = rows.X if (rows.weight > 0).all() else rows.X[np.flatnonzero(rows.weight > 0)]
-        is_wide = X.shape[0] < len(self._ridged)
-        self._centre, self._span = np.zeros(X.shape[1]), None
-        if fit_intercept and not (is_wide and sparse.issparse(X)):
-            self._centre = np.asarray(X.mean(axis=0, dtype=float))
-        if is_wide:
-            scaled = self._scaled(X, stays_sparse=True)
-            squares, directions = np.linalg.eigh(_dense(scaled @ scaled.T))
-            kept = squares > 100 * np.finfo(float).eps * squares[-1]
-            self._span = scaled, directions[:, kept] / np.sqrt(squares[kept])
-        self.Z, _ = self.of(X)
+        self._centre = np.asarray(X.mean(axis=0, dtype=float)) * fit_intercept
+        self._row_space = None
+        if X.shape[0] >= len(self._ridged):
+            self.Z, _ = self.of(X)
+            return
+        if sparse.issparse(X):  # It stays sparse, and is centred in its row space.
+            self._centre[self._ridged] = 0
+        self._row_space = RowSpace(self._scaled(X), is_centred=fit_intercept)
+        self.Z = self._with_flat(X, self._row_space.rows)
 
     def of(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return some rows' coordinates, and the squared length of what those leave out."""
-        flat = _dense(X[:, self._flat]) - self._centre[self._flat]
-        inside = self._scaled(X, stays_sparse=self._span is not None)
-        outside = np.zeros(len(flat))
-        if self._span is not None:
-            own, directions = self._span
-            whole, inside = (inside * inside).sum(axis=1), _dense(inside @ own.T) @ directions
-            outside = np.maximum(whole - (inside**2).sum(axis=1), 0)
-        return np.hstack([np.ones((len(flat), int(self._fit_intercept))), flat, inside]), outside
+        if self._row_space is None:
+            return self._with_flat(X, self._scaled(dense(X))), np.zeros(X.shape[0])
+        inside, outside = self._row_space.of(self._scaled(X))
+        return self._with_flat(X, inside), outside
 
     def prior_variance(self, X: Any) -> np.ndarray:
         """Return that of a logit, from the penalised columns alone."""
         return (X[:, self._ridged] ** 2) @ self._scale**2
 
-    def _scaled(self, X: Any, stays_sparse: bool) -> Any:
+    def _with_flat(self, X: Any, ridged: np.ndarray) -> np.ndarray:
+        flat = dense(X[:, self._flat]) - self._centre[self._flat]
+        return np.hstack([np.ones((len(flat), int(self._fit_intercept))), flat, ridged])
+
+    def _scaled(self, X: Any) -> Any:
         X, centre = X[:, self._ridged], self._centre[self._ridged]
-        if stays_sparse and sparse.issparse(X) and not centre.any():
+        if sparse.issparse(X) and not centre.any():
             return sparse.csr_array(X * self._scale)
-        return (_dense(X) - centre) * self._scale
+        return (dense(X) - centre) * self._scale
 
 
 class LeftOut(NamedTuple):
     """For each row of positive weight: its logits had it been left out, and their log loss.
 
     Both are NaN for a row that alone determines a coefficient, so that the others predict nothing.
+
+    Attributes:
+        counts: How many observations each row stands for, of which one was left out.
     """
 
     logits: np.ndarray
     loss: np.ndarray
+    counts: np.ndarray
 
     def mean(self, weight: Array) -> tuple[float, float]:
         """Return the loss per unit of weight, and its standard error, over the rows with one."""
@@ -123,7 +127,7 @@ class LeftOut(NamedTuple):
         loss, weight = self.loss[is_known], weight[is_known]
         mean = np.average(loss, weights=weight)
         variance = np.average((loss - mean) ** 2, weights=weight)
-        return float(mean), float(np.sqrt(variance / max(len(loss) - 1, 1)))
+        return float(mean), float(np.sqrt(variance / max(self.counts[is_known].sum() - 1, 1)))
 
 
 class Gaussian:
@@ -172,17 +176,19 @@ class Gaussian:
         """Return that of the mean of K logits, of which the data say nothing."""
         return self._space.prior_variance(X) / self._strength / len(self.contrasts)
 
-    def left_out(self) -> LeftOut:
+    def left_out(self, counts: np.ndarray | None = None) -> LeftOut:
+        """Leave out each row in turn or, if it stands for so many `counts`, one of those."""
         C, logits = self.contrasts, self._logits.copy()
+        counts = np.ones(len(logits)) if counts is None else counts
         residual = self._p * self._y.sum(axis=1, keepdims=True) - self._y
         slopes = (self._weight[:, None] * residual @ C)[..., None]
         for block in self._blocks(len(logits)):
-            V = self._variance(self._space.Z[block])
+            V = self._variance(self._space.Z[block]) / counts[block, None, None]
             rest = np.eye(C.shape[1]) * (1 + NUDGE) - self._curvature(block) @ V
             inflation = 1 / rest if self._is_binary else np.linalg.inv(rest)
             inflation[np.abs(inflation).max(axis=(1, 2)) > MOST_INFLATION] = np.nan
             logits[block] += (V @ inflation @ slopes[block])[..., 0] @ C.T
-        return LeftOut(logits[:, 1] if self._is_binary else logits, self._losses(logits))
+        return LeftOut(logits[:, 1] if self._is_binary else logits, self._losses(logits), counts)
 
     def _losses(self, logits: np.ndarray) -> np.ndarray:
         return -(self._y * special.log_softmax(logits, axis=1)).sum(axis=1)
@@ -230,7 +236,3 @@ def _inverse(lower_half: np.ndarray) -> tuple[np.ndarray, float]:
     half, _ = linalg.lapack.dpotri(factor, lower=True)
     inverse = (half + np.tril(half, -1).T) / unit / unit[:, None]
     return inverse, 2 * np.log(pivots * unit).sum()
-
-
-def _dense(X: Any) -> np.ndarray:
-    return X.toarray() if sparse.issparse(X) else np.asarray(X)

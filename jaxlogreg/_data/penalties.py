@@ -1,9 +1,10 @@
 """The caller's penalties and bounds, as one number or one for each coded column."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -20,11 +21,12 @@ BoundsLike: TypeAlias = tuple[PenaltyLike | None, PenaltyLike | None]
 
 
 class Penalties(NamedTuple):
-    """The penalties as they were given, which decide how categories are coded."""
+    """The penalties and bounds as they were given, which decide how categories are coded."""
 
     l1: PenaltyLike | Penalty = 0.0
     l2: PenaltyLike = 0.0
     factor: PenaltyLike = 1.0
+    bounds: BoundsLike | None = None
 
     def shrinks(self, term: str) -> bool:
         """Return whether a term is penalised as a whole, and not column by column."""
@@ -32,6 +34,17 @@ class Penalties(NamedTuple):
         factor = 1.0 if (own := _of_term(self.factor, term)) is None else own
         is_whole = all(map(_is_one_number, [*strengths, factor]))
         return is_whole and any(map(_is_positive, strengths)) and _is_positive(factor)
+
+    def is_bounded(self, names: Collection[str]) -> bool:
+        """Return whether a bound may fall on any of these terms or columns.
+
+        Which column a position means is not known until they are coded.
+        """
+        for side in self.bounds if isinstance(self.bounds, tuple | list) else ():
+            own = [value for label, value in _named(side) or () if column_name(label) in names]
+            if any(map(_is_a_limit, jax.tree.leaves(own if _is_by_name(side) else side))):
+                return True
+        return False
 
     def may_reach(self, variable: str) -> bool:
         """Return whether a variable's columns may have a penalty, in either way."""
@@ -47,6 +60,17 @@ class Penalties(NamedTuple):
 def _named(strength: object) -> list[tuple[object, ArrayLike]] | None:
     """Return the entries of a mapping or a pandas series, and None for any other penalty."""
     return list(strength.items()) if hasattr(strength, "items") else None
+
+
+def _is_by_name(values: object) -> bool:
+    """A series with a plain index is a list."""
+    labels = (label for label, _ in _named(values) or ())
+    return isinstance(values, Mapping) or any(isinstance(label, str) for label in labels)
+
+
+def _is_a_limit(bound: object) -> bool:
+    """A traced bound is taken to be. One that is no number is left for `bounds` to refuse."""
+    return has_tracer(bound) or not np.isin(np.asarray(bound), (-np.inf, np.inf)).all()
 
 
 def _of_term(strength: object, term: str) -> object:
@@ -85,8 +109,10 @@ def bounds(given: object, columns: Columns) -> tuple[Array, Array]:
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise ValueError(
             "bounds is not a pair. Pass (lower, upper), where each is None, a number, one for each "
-            "column, or a mapping by name."
+            "column, or a mapping by name. For a pair for each column, pass tuple(zip(*pairs))."
         )
+    if columns.width == 2 and all(isinstance(s, tuple | list) and len(s) == 2 for s in given):
+        raise ValueError(_two_meanings(given, columns.names))
     lower = _side("the lower bound", given[0], columns, -np.inf)
     upper = _side("the upper bound", given[1], columns, np.inf)
     if has_tracer(lower, upper):
@@ -99,6 +125,17 @@ def bounds(given: object, columns: Columns) -> tuple[Array, Array]:
             "with None for a side that is free."
         )
     return lower, upper
+
+
+def _two_meanings(pairs: Sequence[Sequence[object]], names: Sequence[str]) -> str:
+    def spelt(sides: Iterable[Sequence[object]]) -> str:
+        return f"bounds={tuple(dict(zip(names, side, strict=True)) for side in sides)}"
+
+    return (
+        "On two columns, two pairs can be read in two ways. For (lower, upper), pass two NumPy "
+        f"arrays, or {spelt(pairs)}. For a pair for each column, as in SciPy, pass "
+        f"{spelt(zip(*pairs, strict=True))}."
+    )
 
 
 def _side(name: str, given: object, columns: Columns, free: float) -> Array:
@@ -132,15 +169,18 @@ def _in_order(name: str, strength: object, columns: Columns, rest: float | None)
     covers |= columns.by_term
     given = [(column_name(label), value) for label, value in named]
     unknown = [key for key, _ in given if key not in covers]
-    has_text = any(isinstance(label, str) for label, _ in named)
-    if unknown and not has_text and not isinstance(strength, Mapping):
-        return strength  # A series with a plain index is a list.
+    if unknown and not _is_by_name(strength):
+        return strength
     values = [(column, value) for key, value in given for column in covers.get(key, ())]
     counts = Counter(column for column, _ in values)
     if rest is not None and unknown:
+        references = {term.reference for term in columns.model_terms}.intersection(unknown)
+        hint = " A reference level has none: choose another, as by C(x, ref='b')." * bool(
+            references
+        )
         raise ValueError(
             f"{name} names {listed(unknown)}, which X does not have. Its columns are "
-            f"{listed(columns.names)}."
+            f"{listed(columns.names)}.{hint}"
         )
     allowed = (1,) if rest is None else (0, 1)
     if odd := unknown + [column for column in columns.names if counts[column] not in allowed]:

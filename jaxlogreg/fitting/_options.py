@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ from jax.core import Tracer
 from numpy.typing import ArrayLike
 
 from jaxlogreg._common.arrays import Array, Scalar, has_tracer, namespace
-from jaxlogreg._common.wording import require_flag
+from jaxlogreg._common.wording import require_flag, shown_classes
 from jaxlogreg._data import inputs, labels, penalties
 from jaxlogreg._data.columns import Columns
 from jaxlogreg._data.labels.target import ClassWeight, Loss, Target
@@ -37,6 +37,24 @@ from jaxlogreg.model._schema import Schema
 
 SolverLike: TypeAlias = str | GradientAscent | Optax | Optimizer
 StartLike: TypeAlias = Model | tuple[ArrayLike, ArrayLike] | ArrayLike
+
+PATH = "Cross-validation is fit_path's: write jlr.fit_path(X, y, {}='auto', cv=5).best."
+OTHER_SPELLINGS = {
+    "C": "For scikit-learn's C, write l2=1 / C, or l1=1 / C for the lasso.",
+    "Cs": "For scikit-learn's Cs, pass their reciprocals to fit_path, as l2 or l1.",
+    "alpha": "Write the penalty as l2= or l1=. It is added to the sum of the losses, not the mean.",
+    "penalty": "Write the strength as l2=, l1= or both, such as l2=1.0.",
+    "l1_ratio": "Write l1=l1_ratio / C and l2=(1 - l1_ratio) / C.",
+    "weights": "Write sample_weight=.",
+    "cv": PATH.format("l2"),
+}
+
+
+def refuse_unknown(function: str, keywords: Iterable[str]) -> None:
+    """Raise as Python would for a keyword too many, but with our spelling of other libraries'."""
+    for name in keywords:
+        hint = OTHER_SPELLINGS.get(name, f"See help(jlr.{function}) for those that it takes.")
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}. {hint}")
 
 
 class Options(NamedTuple):
@@ -66,7 +84,7 @@ class Options(NamedTuple):
     def reading(self) -> Reading:
         return Reading(
             fit_intercept=self.fit_intercept,
-            penalties=Penalties(self.l1, self.l2),
+            penalties=Penalties(self.l1, self.l2, bounds=self.bounds),
             missing=self.missing,
             # Minibatches and line searches of optax's are compiled.
             is_compiled=not isinstance(self.solver, str | GradientAscent),
@@ -77,6 +95,9 @@ class Options(NamedTuple):
         """Check the options that decide how the data are read."""
         for name in ("fit_intercept", "standardize", "firth"):
             require_flag(name, getattr(self, name))
+        for name, strength in (("l1", self.l1), ("l2", self.l2)):
+            if isinstance(strength, str) and strength == "auto":
+                raise ValueError(f"{name} is 'auto', but fit takes numbers. {PATH.format(name)}")
         if self.loss is not None and not (callable(self.loss) or isinstance(self.loss, Likelihood)):
             raise ValueError(f"loss is {self.loss!r}. Pass a function, loss(logit, y).")
         if self.inverse_link is not None and not (
@@ -103,6 +124,8 @@ class Options(NamedTuple):
         kinks = _kinks(self.l1, columns)
         has_l1, kinks = kinks is not None, _within(self.bounds, kinks, columns)
         strengths = l2[1:] if kinks is None else l2[1:] + kinks.has_kinks[1:]
+        if data.has_weight.sum() == 1 and self.target.has_classes and not transformed:
+            _require_finite_optimum(data, self.fit_intercept, l2, kinks)
         if likelihood.ignores_shift and isinstance(kinks, Bounded) and not has_tracer(l2, kinks):
             _require_penalised(kinks.is_bounded & (l2 + kinks.strength == 0), columns)
         if math.prod(shape[1:]) > labels.FEW_CLASSES and not (has_tracer(l2) or l2.any()):
@@ -194,6 +217,20 @@ def _within(bounds: BoundsLike | None, kinks: Penalty | None, columns: Columns) 
     sides = _with_intercept(lower, columns, -np.inf), _with_intercept(upper, columns, np.inf)
     bounded = Bounded(inner.strength, inner, *sides)
     return bounded if has_tracer(sides) or bounded.is_bounded.any() else kinks
+
+
+def _require_finite_optimum(
+    data: Data, fit_intercept: bool, l2: Array, kinks: Penalty | None
+) -> None:
+    """One class has an optimum if a penalty holds every coefficient, as in a reward model."""
+    is_penalised = (l2 > 0) | (kinks is not None and kinks.strength > 0)
+    if fit_intercept or not is_penalised[1:].all():
+        (label,) = shown_classes(data.classes[data.has_weight])
+        remedy = (
+            "A fit needs rows of at least two, or else a penalty on every column and no intercept."
+        )
+        problem = f"has only one class among the rows of positive weight, {label!r}"
+        raise DataError(Fault(problem, remedy, "y"))
 
 
 def _require_penalised(lacks_penalty: Array, columns: Columns) -> None:

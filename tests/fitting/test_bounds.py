@@ -253,3 +253,51 @@ def test_a_bounded_path_begins_where_every_coefficient_rests(classes, lower):
     assert (path.coef[0] == lower).all()
     assert (path.coef[1] > lower).any()
     assert_optimal(path.models[60], X, y, lower, 0.5, l1=path.l1[60])
+
+
+def graded():
+    """Return a frame in which grade b does worse than a, whatever the site."""
+    (X, y), pd = sample(240), pytest.importorskip("pandas")
+    grade = np.where(X[:, 0] < -0.5, "b", np.where(X[:, 1] > 0, "a", "c"))
+    return pd.DataFrame({"grade": grade, "site": list("uvw") * 80, "x": X[:, 2], "y": y})
+
+
+@pytest.mark.parametrize(
+    ("outcome", "lower"),
+    [
+        ("y", {"grade[b]": 0}),
+        ("y", {"grade": 0}),
+        ("y", 0),
+        ("y", [0, -9, -9, -9, -9]),
+        ("y ~ grade * site", {"grade[b]": 0}),
+    ],
+)
+@pytest.mark.parametrize("name", ["l1", "l2"])
+def test_a_bound_on_a_level_holds_under_a_penalty(outcome, lower, name):
+    table, options = graded(), {"bounds": (lower, None)}
+    new = table[:2].assign(grade=["a", "b"], site="u", x=0.0)
+    fitted = jlr.fit(table, outcome, **options, **{name: 1e-3})
+    for model in (fitted, jlr.fit_path(table, outcome, **options, **{name: [1e-3]}).models[0]):
+        assert np.diff(model.decision_function(new)) == pytest.approx(0, abs=1e-12)
+        assert model.reference["grade"] == "a"
+
+
+def test_only_what_could_get_round_a_bound_keeps_its_reference():
+    def references(formula, lower):
+        return set(jlr.fit(graded(), formula, l2=1, bounds=(lower, None)).reference)
+
+    assert references("y", {"grade[b]": 0}) == {"grade"}
+    assert references("y", {"x": 0, "grade[b]": -np.inf}) == set()
+    assert references("y ~ grade + site * x", {"x": 0}) == {"site"}
+    assert references("y ~ 0 + grade + site", {"grade[a]": 0}) == {"site"}
+    with pytest.raises(ValueError, match="A reference level has none"):
+        references("y", {"grade[a]": 0})
+
+
+def test_two_pairs_on_two_columns_are_refused():
+    X, y = sample(d=2)
+    with pytest.raises(ValueError, match="two ways") as caught:
+        jlr.fit(X, y, bounds=[(-5, 4), (-3, 2)])
+    assert "bounds=({'x0': -5, 'x1': 4}, {'x0': -3, 'x1': 2})" in str(caught.value)
+    assert "SciPy, pass bounds=({'x0': -5, 'x1': -3}, {'x0': 4, 'x1': 2})" in str(caught.value)
+    assert jlr.fit(X, y, bounds=[np.array([-5, 5])] * 2).coef.tolist() == [-5, 5]

@@ -1,6 +1,7 @@
 """What a formula learns from the rows of a fit: its levels, its contrasts and its knots."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from jaxlogreg._data.formulas.formula import (
     Product,
     entries_per_row,
     name_of,
+    names_of,
     too_wide,
     width_of,
 )
@@ -25,6 +27,17 @@ from jaxlogreg._data.frames.terms import Term
 MOST_COLUMNS = 1_000_000  # Two variables crossed, each with the most levels allowed.
 MOST_ENTRIES = 20_000  # In one row. Twice the coefficients that need no penalty.
 TRUTHS = ("False", "True")
+
+
+class Shrinkage(Protocol):
+    """What the penalties and the bounds mean for the coding of levels."""
+
+    @property
+    def bounds(self) -> object: ...
+
+    def shrinks(self, term: str) -> bool: ...
+
+    def is_bounded(self, names: Collection[str]) -> bool: ...
 
 
 def with_references(draft: Draft, terms: Sequence[Term]) -> tuple[Term, ...]:
@@ -46,7 +59,7 @@ def with_references(draft: Draft, terms: Sequence[Term]) -> tuple[Term, ...]:
 
 
 def learn(
-    draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool, shrinks: Callable[[str], bool]
+    draft: Draft, scope: Scope, frame: Frame, fit_intercept: bool, penalties: Shrinkage
 ) -> Formula:
     """Return the formula, having learned from the scope's rows."""
     numeric = {f.value for f in draft.factors if f.kind == "name" and frame.is_numeric(f.value)}
@@ -62,7 +75,7 @@ def learn(
         products.setdefault(frozenset(product), product)
     has_intercept = draft.has_intercept and fit_intercept
     coded = _contrasted(sorted(products.values(), key=len), has_intercept)
-    coded = _shrunk(coded, shrinks, draft.with_reference)
+    coded = _shrunk(coded, penalties, draft.with_reference)
     if entries_per_row(coded) > MOST_ENTRIES:
         raise too_wide(coded, f"a formula may give each row at most {MOST_ENTRIES:,} numbers")
     if sum(map(width_of, coded)) > MOST_COLUMNS:
@@ -72,11 +85,11 @@ def learn(
     return Formula(draft.text, coded, offsets, learned, has_intercept, is_counts)
 
 
-def plain(terms: Sequence[Term], fit_intercept: bool, shrinks: Callable[[str], bool]) -> Formula:
+def plain(terms: Sequence[Term], fit_intercept: bool, penalties: Shrinkage) -> Formula:
     """Return the formula that adds up some columns, however many, coded as in any other."""
     products = Formula.plain(terms).products
     if any(term.levels for term in terms):
-        products = _shrunk(_contrasted(products, fit_intercept), shrinks, ())
+        products = _shrunk(_contrasted(products, fit_intercept), penalties, ())
     return Formula("", products)
 
 
@@ -125,22 +138,39 @@ def _contrasted(products: Sequence[Product], has_intercept: bool) -> tuple[Produ
 
 
 def _shrunk(
-    products: Sequence[Product], shrinks: Callable[[str], bool], with_reference: Collection[str]
+    products: Sequence[Product], penalties: Shrinkage, with_reference: Collection[str]
 ) -> tuple[Product, ...]:
     """Return the terms with every level wherever a penalty would make the reference matter.
 
     It would shrink the other levels toward that one, which is first only by its spelling. Two
-    levels of a main effect are spared, since exchanging them only changes a sign.
+    levels of a main effect are spared, since exchanging them only changes a sign. So is a term that
+    shares a factor with a bounded one, since its extra columns would offer a way round the bound.
     """
     interacting = {factor.name for product in products if len(product) > 1 for factor in product}
+    bounded = [product for product in products if _is_bounded(product, penalties)]
+    bounded_factors = {factor.name for product in bounded for factor in product}
+    # Without an intercept a term may hold the constant, which every shrunk main effect would share.
+    if any(all(f.levels and f.reference is None for f in product) for product in bounded):
+        return tuple(products)
 
-    def coded(factor: Factor, term: str) -> Factor:
+    def coded(factor: Factor) -> Factor:
         fewest = 2 if factor.name in interacting else 3
         if len(factor.levels or ()) < fewest or factor.variable in with_reference:
             return factor
-        return factor._replace(reference=None, is_shrunk=True) if shrinks(term) else factor
+        return factor._replace(reference=None, is_shrunk=True)
 
-    return tuple(tuple(coded(f, name_of(product)) for f in product) for product in products)
+    def is_shrunk(product: Product) -> bool:
+        is_free = bounded_factors.isdisjoint(factor.name for factor in product)
+        return is_free and any(f.levels for f in product) and penalties.shrinks(name_of(product))
+
+    return tuple(tuple(map(coded, own)) if is_shrunk(own) else own for own in products)
+
+
+def _is_bounded(product: Product, penalties: Shrinkage) -> bool:
+    if penalties.bounds is None or width_of(product) > MOST_COLUMNS:
+        return False
+    every_level = tuple(factor._replace(reference=None) for factor in product)
+    return penalties.is_bounded({name_of(product), *names_of(every_level)})
 
 
 def _has_margin(rest: list[Factor], holders: Mapping[Factor, set[int]]) -> bool:

@@ -145,7 +145,11 @@ def classes_of(
         classes = _in_order(summary.values, summary.order)
         return classes if len(classes) == 2 and not summary.is_soft else classes[:0]
     classes = summary.values if summary.is_soft else _in_order(counted, summary.order)
-    if len(counted) == 1 and counted[0] in classes:
+    # Labels that are all 1, or all 0, show what the other class is. The penalty then decides.
+    shows_other = (
+        not summary.order and _are_probabilities(summary.values) and n_classes in (None, 2)
+    )
+    if len(counted) == 1 and counted[0] in classes and not shows_other:
         among = "" if len(summary.values) == 1 else " among the rows of positive weight"
         problem = f"has only one class{among}, {counted.tolist()[0]!r}"
         raise DataError(Fault(problem, "A fit needs rows of at least two.", "y"))
@@ -182,7 +186,8 @@ def _fixed(summary: LabelSummary, found: np.ndarray, K: int) -> np.ndarray:
 def have_weight(summary: LabelSummary, classes: np.ndarray) -> np.ndarray:
     """Return which of the classes occur in a row of positive weight."""
     counted = set(summary.values[summary.counted].tolist())
-    return np.array([len(classes) == 2 or label in counted for label in classes.tolist()], bool)
+    has_proportions = not counted <= set(classes.tolist())
+    return np.array([has_proportions or label in counted for label in classes.tolist()], bool)
 
 
 def require_plausible(classes: np.ndarray, n_rows: int) -> None:

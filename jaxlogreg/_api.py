@@ -31,7 +31,7 @@ from jaxlogreg.inference import (
     summarize,
 )
 from jaxlogreg.model import Model, load
-from jaxlogreg.paths import Path, fit_path
+from jaxlogreg.paths import Path, Standardized, fit_path
 
 __all__ = [
     "AliasWarning",
@@ -52,6 +52,7 @@ __all__ = [
     "Predictions",
     "Report",
     "SeparationError",
+    "Standardized",
     "Status",
     "Stream",
     "Summary",

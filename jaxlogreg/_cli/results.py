@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg._data.standardized import bare
 from jaxlogreg.inference._summary import Summary
 from jaxlogreg.model._model import Model, as_text
 from jaxlogreg.paths._path import Path
@@ -56,7 +57,8 @@ class Results(NamedTuple):
             result |= _inference(self.summary)
         if self.path is not None:
             result["cv"] = {
-                key: getattr(self.path, key).tolist() for key in ("l1", "l2", "cv_loss", "cv_se")
+                key: bare(getattr(self.path, key)).tolist()
+                for key in ("l1", "l2", "cv_loss", "cv_se")
             } | {
                 "standardize": self.path.standardize,
                 "chosen_index": self.chosen,

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Mapping
+from typing import Never
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jaxlogreg._data.inputs import PerRow, VectorLike
 from jaxlogreg._data.labels.target import ClassWeight, Loss
 from jaxlogreg._data.penalties import BoundsLike, PenaltyLike
 from jaxlogreg._data.reading import DataLike
+from jaxlogreg._data.standardized import Standardized
 from jaxlogreg._data.streams import Census, Stream
 from jaxlogreg._data.tables import Table
 from jaxlogreg._engine.coordinates.standardize import deviations
@@ -29,7 +31,7 @@ from jaxlogreg._engine.sources import placement, processes
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import AliasWarning, ConvergenceWarning
 from jaxlogreg.fitting import _ordinary, _transformed
-from jaxlogreg.fitting._options import Options, SolverLike, StartLike
+from jaxlogreg.fitting._options import Options, SolverLike, StartLike, refuse_unknown
 from jaxlogreg.model._model import Model
 from jaxlogreg.model._schema import Restraints, Schema
 
@@ -38,8 +40,8 @@ def fit(
     X: DataLike,
     y: VectorLike | None = None,
     *,
-    l2: PenaltyLike = 0.0,
-    l1: PenaltyLike | Penalty = 0.0,
+    l2: PenaltyLike | Standardized = 0.0,
+    l1: PenaltyLike | Standardized | Penalty = 0.0,
     bounds: BoundsLike | None = None,
     standardize: bool | None = None,
     sample_weight: VectorLike | None = None,
@@ -56,6 +58,7 @@ def fit(
     max_iter: int | Array | None = None,
     init: StartLike | None = None,
     across_hosts: bool = False,
+    **unknown: Never,
 ) -> Model:
     """Return the logistic regression that minimises
 
@@ -106,7 +109,8 @@ def fit(
         >>> print(f"{model.intercept:.7f} {model.coef[0]:.7f}")
         -2.6733796 0.5940844
     """
-    standardize = standardized.resolved(standardize, l1, l2)
+    refuse_unknown("fit", unknown)
+    standardize, l1, l2 = standardized.resolved(standardize, l1, l2)
     options = Options(
         l2=l2,
         l1=l1,

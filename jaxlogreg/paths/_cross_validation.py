@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlogreg._common.arrays import Array, to_host
+from jaxlogreg._common.arrays import Array, is_constant, to_host
 from jaxlogreg._data import reading
 from jaxlogreg._data.penalties import PenaltyLike, penalty
-from jaxlogreg._data.standardized import marked
+from jaxlogreg._data.standardized import Standardized
 from jaxlogreg._data.tables import Table
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.coordinates.standardize import deviations
@@ -29,12 +29,11 @@ from jaxlogreg.fitting import _ordinary
 from jaxlogreg.fitting._fit import finished_model, model_of
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._model import Model
-from jaxlogreg.paths import _folds
+from jaxlogreg.paths import _counts, _folds, _scales
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import Grid
 from jaxlogreg.paths._leave_one_out import LeaveOneOut
 from jaxlogreg.paths._path import Path
-from jaxlogreg.paths._scales import least_l1
 from jaxlogreg.paths._side_by_side import Fit, Lanes
 
 Start = tuple[Array, Array] | None
@@ -57,6 +56,7 @@ class CrossValidation:
     Args:
         factor: Multiplies each column's penalties.
         scales_penalty: Give each fold its share of the penalty. scikit-learn gives each all of it.
+        weights: What kind they are, if the caller says.
     """
 
     def __init__(
@@ -67,12 +67,19 @@ class CrossValidation:
         seed: int = 0,
         factor: PenaltyLike = 1.0,
         scales_penalty: bool = True,
+        weights: str | None = None,
     ) -> None:
         self._options, self._scales_penalty = options, scales_penalty
-        self._data = data = reading.for_fit(table, options.reading, options.target)
-        assert isinstance(data.source, Resident)
-        self._source = source = data.source
-        source.require_finite()
+        data = _checked(table, options)
+        self._weights, counts = None, None
+        if _folds.are_ours(cv, table.groups) and not is_constant(table.rows.weight, 1):
+            if (counted := _counts.as_counts(table, weights)) is not None:
+                data = data if counted[0] is table else _checked(counted[0], options)
+                table, counts = counted
+            self._weights = "sampling" if counts is None else "counts"
+        source = data.source
+        assert isinstance(source, Resident)
+        self._data, self._source = data, source
         self._rows = Rows(table.rows.X, *to_host(source.rows[1:]))
         self._units: Array = np.ones(data.columns.width)
         if options.standardize:
@@ -82,9 +89,10 @@ class CrossValidation:
             raise ValueError("penalty_factor is 0 for every column, so there is no path. Use fit.")
         self._leave_one_out, every = None, []
         if _folds.is_loo(cv):
-            self._leave_one_out = LeaveOneOut(source, table.rows.X, len(data.classes))
+            self._leave_one_out = LeaveOneOut(source, table.rows.X, len(data.classes), counts)
         elif cv is not None:
-            every = list(_folds.split(cv, self._rows, data.classes, seed, table.groups))
+            how = seed, table.groups, counts, options.fit_intercept
+            every = list(_folds.split(cv, self._rows, data.classes, *how))
         self._folds = [fold for fold in every if fold.test.any()]
         self._n_left_out = sum(fold.n_left_out for fold in every)
         if every and not self._folds:
@@ -97,14 +105,11 @@ class CrossValidation:
         self._losses = np.zeros((len(self._folds), 0))
         self._scores: list[tuple[float, float]] = []
 
-    def scale(self, name: str) -> float:
-        """Return the size of a penalty that competes with the data."""
+    def ends(self, name: str) -> tuple[float, float]:
+        """Return the first and the last value of an automatic penalty."""
         if name == "l2":
-            variance = 1 if self._options.standardize else np.mean(self._deviations() ** 2)
-            return float(self._rows.weight.sum() * variance)
-        if not len(self._units):
-            return 0.0
-        return least_l1(self._problem(1, 0), self._data, self._rows, self._options)
+            return _scales.of_ridge(self._problem(0, 1), self._data, self._units)
+        return _scales.of_lasso(self._problem(1, 0), self._data, self._rows, self._options)
 
     def along(self, grid: Grid) -> Path:
         """Fit at more penalties, and return the whole path so far."""
@@ -114,20 +119,23 @@ class CrossValidation:
             models, losses = self._with_losses(problems)
         self._models += models
         standardize = bool(self._options.standardize)
-        l1, l2 = (marked(values) if standardize else values for values in self._grid[:2])
+        l1: np.ndarray | Standardized = self._grid.l1
+        l2: np.ndarray | Standardized = self._grid.l2
+        if standardize:
+            l1, l2 = (Standardized(own, is_per_column=own.ndim == 2) for own in self._grid[:2])
         path = l1, l2, tuple(self._models), standardize
         if self._leave_one_out is not None:
             with _ordinary.solving(threads_in_blas=True):
                 self._scores += map(self._leave_one_out.score, models)
             cv_loss, cv_se = np.transpose(self._scores)
-            return Path(*path, cv_loss, cv_se, self._leave_one_out.n_left_out)
+            return Path(*path, cv_loss, cv_se, self._leave_one_out.n_left_out, self._weights)
         if not self._folds:
             return Path(*path)
         self._losses = np.c_[self._losses, losses]
         cv_loss = self._mean_over_folds(self._losses)
         variance = self._mean_over_folds((self._losses - cv_loss) ** 2)
         cv_se = np.sqrt(variance / max(len(self._folds) - 1, 1))
-        return Path(*path, cv_loss, cv_se, self._n_left_out)
+        return Path(*path, cv_loss, cv_se, self._n_left_out, self._weights)
 
     def in_folds(self, grid: Grid) -> list[list[FoldFit]]:
         """Return each fold's fit at each penalty, with none of all the rows."""
@@ -254,6 +262,12 @@ class CrossValidation:
                 ends = [*ends[-1:], _ordinary.outcome(plan, problem, data, last, ties)[0]]
                 yield plan, problem, ends[-1]
             init = _estimates(problem, ends[-1])
+
+
+def _checked(table: Table, options: Options) -> reading.Data:
+    data = reading.for_fit(table, options.reading, options.target)
+    data.source.require_finite()
+    return data
 
 
 def _kind(problem: Problem) -> tuple[bool, bool, bytes]:

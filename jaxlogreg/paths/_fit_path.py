@@ -1,5 +1,7 @@
 """`fit_path`: fits along a sequence of penalties, with their held-out losses."""
 
+from typing import Never
+
 import numpy as np
 
 from jaxlogreg._common.precision import float64, is_traced, usual_promotion
@@ -8,14 +10,15 @@ from jaxlogreg._data.frames.indexes import require_aligned
 from jaxlogreg._data.inputs import PerRow, TableLike, VectorLike
 from jaxlogreg._data.labels.target import ClassWeight
 from jaxlogreg._data.penalties import BoundsLike, PenaltyLike
+from jaxlogreg._data.standardized import Standardized
 from jaxlogreg._data.streams import Stream
 from jaxlogreg._data.tables import Reading
 from jaxlogreg._engine.sources.placement import with_room
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import SeparationError
 from jaxlogreg.fitting._fit import warn_of
-from jaxlogreg.fitting._options import Options
-from jaxlogreg.paths import _folds, _grids
+from jaxlogreg.fitting._options import Options, refuse_unknown
+from jaxlogreg.paths import _counts, _folds, _grids
 from jaxlogreg.paths._cross_validation import CrossValidation
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import GridLike
@@ -29,8 +32,8 @@ def fit_path(
     X: TableLike,
     y: VectorLike,
     *,
-    l1: GridLike | None = None,
-    l2: GridLike | None = None,
+    l1: GridLike | Standardized | None = None,
+    l2: GridLike | Standardized | None = None,
     penalty_factor: PenaltyLike | None = None,
     bounds: BoundsLike | None = None,
     standardize: bool | None = None,
@@ -38,11 +41,13 @@ def fit_path(
     groups: VectorLike | None = None,
     seed: int = 0,
     sample_weight: VectorLike | None = None,
+    weights: str | None = None,
     class_weight: ClassWeight | None = None,
     offset: VectorLike | None = None,
     fit_intercept: bool = True,
     missing: str = "error",
     tol: float | None = None,
+    **unknown: Never,
 ) -> Path:
     """Return fits along a sequence of penalties, each started from the one before.
 
@@ -65,6 +70,9 @@ def fit_path(
         groups: Each row's group, or the name of that column. A group is never split between
             training and testing rows. It is passed on to the `split` method of a `cv`.
         seed: Seeds the folds.
+        weights: What kind `sample_weight` is. The observations behind "counts" are held out one by
+            one, and a row with a "sampling" weight whole. By default they are counts for cbind,
+            for proportions of so many trials, and in a table that is plainly aggregated.
         sample_weight: As for `fit`, like `bounds`, `class_weight`, `offset`, `fit_intercept`,
             `missing` and `tol`. The held-out loss has the same weights.
 
@@ -74,6 +82,9 @@ def fit_path(
         >>> jlr.fit_path(X, y, l2=[10, 1]).coef.round(3).tolist()
         [[0.25], [0.507]]
     """
+    refuse_unknown("fit_path", unknown)
+    standardize, l1, l2 = standardized.resolved(standardize, l1, l2)
+    _counts.require_known(weights)
     if is_traced(X, y, l1, l2, sample_weight, offset) or isinstance(X, Stream | Source):
         raise ValueError(
             "fit_path needs data in memory, outside jit, vmap and grad. Loop over fit instead."
@@ -86,7 +97,6 @@ def fit_path(
         l1, l2 = 0.0, "auto" if l2 is None else l2
     l2, factor = 0.0 if l2 is None else l2, 1.0 if penalty_factor is None else penalty_factor
     _grids.require_usable("l2", l2)
-    standardize = standardized.resolved(standardize, l1, l2)
     standardize = bool(_grids.automatic(l1, l2)) if standardize is None else standardize
     options = Options(
         l2=1.0,
@@ -99,15 +109,16 @@ def fit_path(
     options.require_readable()
     with float64(), usual_promotion():
         require_aligned(X=X, y=y, cv=cv)
-        how = Reading(
-            fit_intercept=fit_intercept, penalties=_grids.strongest(l1, l2, factor), missing=missing
-        )
+        penalties = _grids.strongest(l1, l2, factor, bounds)
+        how = Reading(fit_intercept=fit_intercept, penalties=penalties, missing=missing)
         table = tables.read(X, PerRow(y, sample_weight, offset, groups=groups), how)
         options = options.following(table.columns)
         try:
             path = with_room(
                 table.rows.X,
-                lambda: _path(CrossValidation(table, options, cv, seed, factor), l1, l2),
+                lambda: _path(
+                    CrossValidation(table, options, cv, seed, factor, weights=weights), l1, l2
+                ),
             )
         except SeparationError as error:
             error.advise("For finite estimates, keep the penalties above 0.")
@@ -127,7 +138,7 @@ def _require_ridge(l1: GridLike | None, bounds: BoundsLike | None, groups: objec
 
 
 def _path(fits: CrossValidation, l1: GridLike | None, l2: GridLike) -> Path:
-    path = fits.along(grid := _grids.resolve(l1, l2, fits.scale))
+    path = fits.along(grid := _grids.resolve(l1, l2, fits.ends))
     for _ in range(MOST_DECADES):
         losses = path.cv_loss
         if not grid.automatic or losses is None or losses[-1] >= losses[-2]:

@@ -22,6 +22,10 @@ class Splitter(Protocol):
 
 
 FoldsLike: TypeAlias = int | ArrayLike | Iterable[tuple[ArrayLike, ArrayLike]] | Splitter
+_Shares: TypeAlias = tuple[object, np.ndarray, np.ndarray]
+"""A fold's name, and how much of each row it trains on and tests on."""
+
+MOST_DEALT = 10**9  # NumPy deals no more exactly. So many fall evenly enough by chance.
 
 
 class Fold(NamedTuple):
@@ -42,12 +46,56 @@ def is_loo(cv: object) -> bool:
     return isinstance(cv, str) and cv == "loo"
 
 
+def are_ours(cv: object, groups: object) -> bool:
+    """Return whether the rows are ours to deal out, so that a counted one may be split."""
+    return groups is None and (isinstance(cv, Integral) or is_loo(cv))
+
+
 def split(
-    cv: Any, rows: Rows, classes: np.ndarray, seed: int, groups: Array | None = None
+    cv: Any,
+    rows: Rows,
+    classes: np.ndarray,
+    seed: int,
+    groups: Array | None,
+    counts: np.ndarray | None,
+    fit_intercept: bool,
 ) -> Iterator[Fold]:
-    n, y = len(rows.y), rows.y
+    """Yield the folds. With `counts`, each row's observations are dealt out among them."""
+    y = rows.y
     rows = rows._replace(y=y.argmax(axis=1) if y.ndim == 2 else y)
     group = None if groups is None else _numbered(groups, rows.weight > 0)
+    if counts is not None and counts.max() > 1:
+        shares = _of_counts(int(cv), rows.y, counts, seed)
+    else:
+        shares = _of_rows(cv, rows, seed, groups, group)
+    for name, *parts in shares:
+        train, test = (part * rows.weight for part in parts)
+        if not (train.any() and test.any()):
+            raise ValueError(
+                f"Fold {name!r} has no weight to train on, or none to test on. Use fewer folds."
+            )
+        if group is not None and np.intersect1d(group[train > 0], group[test > 0]).size:
+            raise ValueError(
+                f"Fold {name!r} has a group in both its training and its testing rows. Pass a "
+                "number as cv, or a splitter that keeps groups whole, such as GroupKFold."
+            )
+        has_weight = np.asarray(logistic(len(classes)).class_weights(y, train) > 0)
+        if has_weight.sum() < 2 and fit_intercept:
+            absent = shown_classes(classes[~has_weight])
+            raise ValueError(
+                f"The training rows of fold {name!r} have no row of class {listed(absent)}, and a "
+                "fit needs two classes. Choose other folds."
+            )
+        if has_weight.sum() < 2:  # With no intercept, the others are fitted like any class.
+            has_weight[:] = True
+        is_unknown = y @ ~has_weight > 0 if y.ndim == 2 else ~has_weight[y.astype(int)]
+        yield Fold(train, test * ~is_unknown, has_weight, int((test[is_unknown] > 0).sum()))
+
+
+def _of_rows(
+    cv: Any, rows: Rows, seed: int, groups: Array | None, group: np.ndarray | None
+) -> Iterator[_Shares]:
+    n = len(rows.y)
     if isinstance(cv, Integral):
         cv = (
             _stratified(int(cv), rows, seed)
@@ -68,31 +116,37 @@ def split(
             "(train, test) pairs of row numbers."
         )
     for name, pair in zip(names, cv, strict=True):
-        train, test = (np.bincount(np.arange(n)[part], minlength=n) * rows.weight for part in pair)
-        if not (train.any() and test.any()):
-            raise ValueError(
-                f"Fold {name!r} has no weight to train on, or none to test on. Use fewer folds."
-            )
-        if group is not None and np.intersect1d(group[train > 0], group[test > 0]).size:
-            raise ValueError(
-                f"Fold {name!r} has a group in both its training and its testing rows. Pass a "
-                "number as cv, or a splitter that keeps groups whole, such as GroupKFold."
-            )
-        has_weight = np.asarray(logistic(len(classes)).class_weights(y, train) > 0)
-        if has_weight.sum() < 2:
-            absent = shown_classes(classes[~has_weight])
-            raise ValueError(
-                f"The training rows of fold {name!r} have no row of class {listed(absent)}, and a "
-                "fit needs two classes. Choose other folds."
-            )
-        is_unknown = y @ ~has_weight > 0 if y.ndim == 2 else ~has_weight[y.astype(int)]
-        yield Fold(train, test * ~is_unknown, has_weight, int((test[is_unknown] > 0).sum()))
+        train, test = (np.bincount(np.arange(n)[part], minlength=n) for part in pair)
+        yield name, train, test
+
+
+def _of_counts(n_folds: int, y: Array, counts: np.ndarray, seed: int) -> Iterator[_Shares]:
+    """Deal the observations as `_stratified` would, had each a row of its own."""
+    _require_between(n_folds, counts.sum())
+    rng, held = np.random.default_rng(seed), np.zeros((n_folds, len(y)), np.int64)
+    label, dealt = np.round(y), 0
+    for own in np.split(np.argsort(label), np.cumsum(np.unique_counts(label).counts)[:-1]):
+        left, total = counts[own], int(counts[own].sum())
+        if total >= MOST_DEALT:
+            held[:, own] = rng.multinomial(left, np.full(n_folds, 1 / n_folds)).T
+            continue
+        for k in range(n_folds):
+            size = len(range(k, total, n_folds))
+            held[(dealt + k) % n_folds, own] = drawn = rng.multivariate_hypergeometric(left, size)
+            left = left - drawn
+        dealt += total
+    for k, test in enumerate(held / np.maximum(counts, 1)):
+        yield k, 1 - test, test
+
+
+def _require_between(n_folds: int, most: int) -> None:
+    if not 2 <= n_folds <= most:
+        raise ValueError(f"cv is {n_folds}. Pass between 2 and {most} folds.")
 
 
 def _stratified(count: int, rows: Rows, seed: int) -> np.ndarray:
     """Deal the rows into folds, a class at a time and at random within it."""
-    if not 2 <= count <= len(rows.y):
-        raise ValueError(f"cv is {count}. Pass between 2 and {len(rows.y)} folds.")
+    _require_between(count, len(rows.y))
     shuffle = np.random.default_rng(seed).permutation(len(rows.y))
     return np.argsort(np.lexsort((shuffle, rows.y, rows.weight == 0))) % count
 

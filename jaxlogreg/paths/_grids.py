@@ -7,15 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlogreg._data import inputs
-from jaxlogreg._data.penalties import Penalties, PenaltyLike
+from jaxlogreg._data.penalties import BoundsLike, Penalties, PenaltyLike
 
 GridLike: TypeAlias = ArrayLike
 """A number, "auto", or a sequence of numbers or of one number for each column."""
 
 POINTS = 100
-# An automatic grid's first and last values, as multiples of its scale. The 1e-9 keeps rounding
-# error from letting a coefficient in at the start.
-SPANS = {"l1": (1 + 1e-9, (1 + 1e-9) / 100), "l2": (10, 1e-6)}
 
 
 class Grid(NamedTuple):
@@ -23,16 +20,17 @@ class Grid(NamedTuple):
 
     Attributes:
         automatic: The names of those that the caller left to us.
+        per_decade: How many values the first of those has in a decade.
     """
 
     l1: np.ndarray
     l2: np.ndarray
     automatic: tuple[str, ...]
+    per_decade: int = 0
 
     def next_decade(self) -> "Grid":
         """Return the automatic penalties' next decade, as closely spaced. Others stay put."""
-        first, last = SPANS[self.automatic[0]]
-        count = round(POINTS / np.log10(first / last))
+        count = self.per_decade
         l1, l2 = (np.repeat(values[-1:], count, axis=0) for values in (self.l1, self.l2))
         fall = np.geomspace(1, 0.1, count + 1)[1:]
         return self._replace(
@@ -56,12 +54,14 @@ def require_usable(name: str, values: GridLike | None) -> None:
         raise ValueError(f"{name} is {values!r}. Pass 'auto', a number or a sequence of numbers.")
 
 
-def strongest(l1: GridLike | None, l2: GridLike, factor: PenaltyLike) -> Penalties:
+def strongest(
+    l1: GridLike | None, l2: GridLike, factor: PenaltyLike, bounds: BoundsLike | None
+) -> Penalties:
     """Return penalties that code a table as the whole path needs it."""
     names, given = automatic(l1, l2), {"l1": 0.0 if l1 is None else l1, "l2": l2}
     grids = (1.0 if name in names else _as_grid(name, given[name]) for name in given)
     l1, l2 = (np.max(np.atleast_1d(grid), axis=0, initial=0) for grid in grids)
-    return Penalties(l1, l2, factor)
+    return Penalties(l1, l2, factor, bounds)
 
 
 def _as_grid(name: str, values: GridLike) -> np.ndarray:
@@ -76,15 +76,17 @@ def automatic(l1: GridLike | None, l2: GridLike) -> tuple[str, ...]:
     return tuple(name for name in given if isinstance(given[name], str) and given[name] == "auto")
 
 
-def resolve(l1: GridLike | None, l2: GridLike, scale: Callable[[str], float]) -> Grid:
-    """Return the grid. `scale` gives the size of an automatic penalty, by its name."""
+def resolve(l1: GridLike | None, l2: GridLike, ends: Callable[[str], tuple[float, float]]) -> Grid:
+    """Return the grid. `ends` gives those of an automatic penalty, by its name."""
     names, given = automatic(l1, l2), {"l1": 0.0 if l1 is None else l1, "l2": l2}
+    per_decade = 0
     for name in names:
-        size = scale(name)  # A NaN in X is left for the fit to report.
-        given[name] = (size if 0 < size < np.inf else 1.0) * np.geomspace(*SPANS[name], POINTS)
+        first, last = ends(name)
+        given[name] = np.geomspace(first, last, POINTS)
+        per_decade = per_decade or max(round(POINTS / np.log10(first / last)), 1)
     l1, l2 = (_as_grid(name, values) for name, values in given.items())
     length = max(len(l1), len(l2), 1)
     if not {len(l1), len(l2)} <= {1, length}:
         raise ValueError(f"l1 has {len(l1)} values and l2 {len(l2)}. Pass one, or as many of each.")
     l1, l2 = (np.repeat(values, length // len(values), axis=0) for values in (l1, l2))
-    return Grid(l1, l2, names)
+    return Grid(l1, l2, names, per_decade)

@@ -10,11 +10,16 @@ from jaxlogreg.model._model import Model, logits_at
 
 
 class LeaveOneOut:
-    """Scores the fits of one table. Those whose penalties are multiples share their `Space`."""
+    """Scores the fits of one table. Those whose penalties are multiples share their `Space`.
 
-    def __init__(self, source: Source, X: Array, n_classes: int) -> None:
+    Args:
+        counts: How many observations each row stands for, if not one.
+    """
+
+    def __init__(self, source: Source, X: Array, n_classes: int, counts: np.ndarray | None) -> None:
         gaussian.require_room(*source.shape, n_classes)
         self._rows = gaussian.on_host(source, X)
+        self._counts = None if counts is None else counts[self._rows.weight > 0]
         self._space: Space | None = None
         self.n_left_out = 0
 
@@ -28,7 +33,7 @@ class LeaveOneOut:
         if y.ndim == 2:
             is_present = np.isfinite(model.intercept)
             logits, y = logits[:, is_present], y[:, is_present]
-        left_out = Gaussian(self._space, strength, logits, y, weight).left_out()
+        left_out = Gaussian(self._space, strength, logits, y, weight).left_out(self._counts)
         self.n_left_out = max(self.n_left_out, int(np.isnan(left_out.loss).sum()))
         if self.n_left_out == len(weight):
             raise ValueError(

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxlogreg._data.standardized import Standardized, bare
 from jaxlogreg.model._model import Model
+
+READINGS = {
+    "counts": "The weights are read as counts, so a row's observations are held out one by one.",
+    "sampling": "The weights are read as sampling weights, so each row is held out whole.",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -13,22 +19,25 @@ class Path:
 
     Attributes:
         standardize: Whether the penalties are in units of the columns' standard deviations. If so,
-            they say it to `fit` and `fit_path` themselves, until they are made plain numbers.
+            `l1` and `l2` are `Standardized`, and say it to `fit` and `fit_path` themselves.
         cv_loss: The held-out log loss per unit of weight, or None without `cv`.
         cv_se: Its standard error over the folds, or for leave-one-out over the rows.
         n_left_out: The held-out rows that the loss leaves out, as their fold never saw their class
             or, for leave-one-out, as they alone determine a coefficient.
+        weights: How the weights were read: as "counts", whose observations were held out one by
+            one, or as "sampling" weights. None without weights, or with your own folds or groups.
     """
 
     __module__ = "jaxlogreg.paths"
 
-    l1: np.ndarray
-    l2: np.ndarray
+    l1: np.ndarray | Standardized
+    l2: np.ndarray | Standardized
     models: tuple[Model, ...]
     standardize: bool
     cv_loss: np.ndarray | None = None
     cv_se: np.ndarray | None = None
     n_left_out: int = 0
+    weights: str | None = None
 
     @property
     def coef(self) -> np.ndarray:
@@ -54,7 +63,8 @@ class Path:
         assert self.cv_loss is not None
         assert self.cv_se is not None
         near = np.flatnonzero(self.cv_loss <= self.cv_loss[best] + self.cv_se[best])
-        return int(max(near, key=lambda k: (self.l1[k].sum(), self.l2[k].sum())))
+        l1, l2 = bare(self.l1), bare(self.l2)
+        return int(max(near, key=lambda k: (l1[k].sum(), l2[k].sum())))
 
     @property
     def best(self) -> Model:
@@ -70,8 +80,9 @@ class Path:
         marks = {0: "first", len(self.models) - 1: "last"}
         if self.cv_loss is not None:
             marks |= {self.one_se_index: "one_se", self.best_index: "best"}
+        l1, l2 = bare(self.l1), bare(self.l2)
         lines = [
-            f"  {name:<6} l1 {self.l1[k].mean():<10.4g} l2 {self.l2[k].mean():<10.4g} "
+            f"  {name:<6} l1 {l1[k].mean():<10.4g} l2 {l2[k].mean():<10.4g} "
             f"{np.count_nonzero(self.models[k].coef)} non-zero"
             + ("" if self.cv_loss is None else f", held-out loss {self.cv_loss[k]:.4f}")
             for k, name in sorted(marks.items())
@@ -80,5 +91,7 @@ class Path:
             lines.append(
                 f"Rows left out of the loss, as no others are like them: {self.n_left_out}."
             )
+        if self.weights is not None:
+            lines.append(READINGS[self.weights])
         units = ", with standardize=True" if self.standardize else ""
         return "\n".join([f"Path: {len(self.models)} fits{units}", *lines])

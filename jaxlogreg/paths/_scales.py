@@ -1,4 +1,4 @@
-"""Where an automatic lasso path begins: the least l1 that holds every penalised coefficient."""
+"""Where an automatic path begins and ends. It begins at the null model."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from jaxlogreg._data.reading import Data
 from jaxlogreg._engine.coordinates.standardize import median_basis
 from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import Moments
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.problem import Problem
@@ -16,8 +17,36 @@ from jaxlogreg.fitting._fit import fit_quietly
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._products import times
 
+STRONGEST = 100.0  # Times all the columns' sum of squares,
+FAINTEST = 1e-6  # and times that of one.
 
-def least_l1(problem: Problem, data: Data, rows: Rows, options: Options) -> float:
+
+def of_ridge(problem: Problem, data: Data, units: Array) -> tuple[float, float]:
+    """Return the multiples of the problem's l2 that dwarf the data, and that the data dwarf.
+
+    The loss can fall below the null model's by no more than |gradient|^2 / l2. For each unit of
+    weight, that is under a quarter of the columns' whole sum of squares over l2.
+    """
+    with _ordinary.solving():
+        basis = median_basis(data.source, problem, problem.fit_intercept)
+        sums, squares = data.source.sum(Moments(basis))
+    squares = squares[1:] - problem.fit_intercept * sums[1:] ** 2 / sums[0]
+    squares, l2 = squares.clip(0) / basis.scale[1:] ** 2, problem.l2[1:]
+    first = STRONGEST * np.sum(squares[l2 > 0] / l2[l2 > 0])
+    if not 0 < first < np.inf:
+        return STRONGEST, FAINTEST
+    return float(first), FAINTEST * float(min(np.mean(squares / units**2), first / STRONGEST))
+
+
+def of_lasso(problem: Problem, data: Data, rows: Rows, options: Options) -> tuple[float, float]:
+    """Return the least multiple of the problem's l1 that holds every column, and a hundredth."""
+    least = _least_l1(problem, data, rows, options) if data.columns.width else 0.0
+    # The 1e-9 keeps rounding error from letting a coefficient in at the start.
+    first = (least if 0 < least < np.inf else 1.0) * (1 + 1e-9)
+    return first, first / 100
+
+
+def _least_l1(problem: Problem, data: Data, rows: Rows, options: Options) -> float:
     """Return the multiple of the problem's l1 that matches the loss's steepest slope at rest."""
     assert problem.kinks is not None
     strength = problem.kinks.strength[1:]

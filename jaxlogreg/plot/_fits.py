@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._common.wording import require_kind
+from jaxlogreg._data.standardized import bare
 from jaxlogreg.model._model import Model, require_model
 from jaxlogreg.paths._path import Path
 from jaxlogreg.plot._axes import axes, legend, new_figure
@@ -53,8 +54,8 @@ def path(result: Path, *, ax: "Axes | Iterable[Axes] | None" = None) -> "Axes":
     `ax` may be a pair. Given one, the loss goes on a second axis. Returns the coefficients' axes.
     """
     require_kind("result", result, Path, "Pass the result of jlr.fit_path.")
-    name = "l1" if np.ptp(result.l1, axis=0).any() else "l2"
-    penalty = getattr(result, name).reshape(len(result.models), -1).mean(axis=1)
+    name = "l1" if np.ptp(bare(result.l1), axis=0).any() else "l2"
+    penalty = bare(getattr(result, name)).reshape(len(result.models), -1).mean(axis=1)
     if ax is None and result.cv_loss is not None:
         ax = new_figure(6, 5.6).subplots(2, sharex=True, height_ratios=[3, 2])
     top, *others = ax if isinstance(ax, Iterable) else [axes(ax)]

@@ -19,7 +19,7 @@ from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.wording import require_flag
 from jaxlogreg._data.inputs import PerRow, TableLike
 from jaxlogreg._data.labels.target import ClassWeight
-from jaxlogreg._data.standardized import is_marked
+from jaxlogreg._data.standardized import Standardized
 from jaxlogreg.errors import SeparationError
 from jaxlogreg.fitting._fit import fit_quietly, warn_of
 from jaxlogreg.fitting._options import Options
@@ -85,6 +85,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         require_flag("warm_start", self.warm_start)
         X, y = self._validated(X, y)
         classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]}. A fit needs two.")
         if sample_weight is not None or self.class_weight is not None:
             sample_weight = row_weights(sample_weight, len(y))
         is_balanced = isinstance(self.class_weight, str) and self.class_weight == "balanced"
@@ -198,6 +200,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
 
     def _penalties(self) -> tuple[float, float]:
         C, alpha, ratio = 1.0 if self.C == "deprecated" else self.C, self.alpha, self.l1_ratio
+        if isinstance(C, Standardized) or isinstance(alpha, Standardized):
+            raise ValueError(
+                "This penalty comes from a standardised path, and the estimator does not "
+                "standardise. Use the path's own model or, after a StandardScaler, its .value."
+            )
         if not (isinstance(C, Real) and C > 0 and isinstance(alpha, Real) and 0 <= alpha < np.inf):
             raise ValueError(
                 f"C is {C!r} and alpha is {alpha!r}. C must be above 0, and alpha 0 or more."
@@ -206,11 +213,6 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             raise ValueError("C and alpha are both set. Set only one: alpha is 1 / C.")
         if self.penalty not in ("deprecated", "elasticnet", "l1", "l2", None):
             raise ValueError(f"penalty is {self.penalty!r}. Pass 'l1', 'l2', 'elasticnet' or None.")
-        if is_marked(C) or is_marked(alpha):
-            raise ValueError(
-                "This penalty comes from a standardised path, and the estimator does not "
-                "standardise. Use the path's own model or, after a StandardScaler, pass float(C)."
-            )
         if self.penalty is None:
             if alpha / C not in (0, 1) or ratio not in (None, 0):
                 raise ValueError("penalty=None contradicts C, alpha and l1_ratio. Set only one.")

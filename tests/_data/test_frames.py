@@ -157,7 +157,7 @@ def test_an_outcome_keeps_its_declared_order(y, classes, tmp_path):
 def test_a_declared_order_holds_in_paths_plots_and_transforms():
     frame = pd.DataFrame(X).assign(y=pd.Categorical.from_codes(CODES, [1, 0]))
     path, plain = jlr.fit_path(frame, "y", cv=2), jlr.fit_path(X, Y, cv=2)
-    np.testing.assert_allclose(path.l1, plain.l1)
+    np.testing.assert_allclose(path.l1.value, plain.l1.value)
     np.testing.assert_allclose(path.cv_loss, plain.cv_loss)
     curves = [
         jlr.plot.roc(*arguments, ax=Figure().subplots()).lines[1].get_xydata()

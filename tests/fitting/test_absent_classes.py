@@ -121,5 +121,5 @@ def test_a_held_out_row_of_a_class_that_its_fold_lacks_is_left_out(labels):
 
 def test_an_automatic_path_allows_for_an_absent_class():
     path, want = jlr.fit_path(X, np.eye(4)[Y + 1]), jlr.fit_path(X, Y)
-    np.testing.assert_allclose(path.l1, want.l1)
+    np.testing.assert_allclose(path.l1.value, want.l1.value)
     np.testing.assert_allclose(path.coef[:, :, 1:], want.coef, atol=1e-7)

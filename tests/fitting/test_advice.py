@@ -77,3 +77,19 @@ def test_a_mistake_is_explained(message):
 def test_help_lists_the_public_names():
     text = pydoc.render_doc(jlr, renderer=pydoc.plaintext)
     assert all(name in text for name in ("fit_path(", "class Model", jlr.__version__))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "advice"),
+    [
+        (jlr.fit, {"C": 1}, "l2=1 / C"),
+        (jlr.fit_path, {"C": 1}, "l2=1 / C"),
+        (jlr.fit, {"l2": "auto"}, r"fit_path\(X, y, l2='auto', cv=5\)"),
+        (jlr.fit, {"l1": "auto"}, r"fit_path\(X, y, l1='auto', cv=5\)"),
+        (jlr.fit, {"cv": 5}, "fit_path"),
+        (jlr.fit, {"l3": 1}, "unexpected keyword argument 'l3'"),
+    ],
+)
+def test_other_spellings_point_the_way(function, options, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        function([[1.0], [2.0]], [0, 1], **options)

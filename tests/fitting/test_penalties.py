@@ -175,7 +175,7 @@ def test_sparse_columns_too_collinear_for_a_gram_matrix_are_an_error():
 def test_the_ridge_grid_ignores_the_columns_origin(kind):
     X, y = sample()
     assert jlr.fit_path(kind(X + 1e9), y, l2="auto", standardize=False).l2[0] == pytest.approx(
-        1200 * X.var(axis=0).mean()
+        100 * 120 * X.var(axis=0).sum()
     )
     X[7, 1] = np.nan
     with pytest.raises(ValueError, match="row 7, column 'x1'"):

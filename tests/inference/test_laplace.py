@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -65,6 +66,36 @@ def test_it_is_the_gaussian_of_the_textbook_s_hessian(shape, noise, first_l2, is
         np.testing.assert_allclose(found.loo_logits[i], want, atol=1e-5)
     want = core.nll(jnp.zeros_like(theta), A, y, sample_weight=w, offset=found.loo_logits) / w.sum()
     assert found.loo_loss == pytest.approx(float(want))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("large", ["timestamp", "nanoseconds", "twice", "graded", "half"])
+def test_wide_columns_may_be_in_any_units(kind, large):
+    (X, y), rng = sample(16, 40), np.random.default_rng(1)
+    X *= rng.random(X.shape) < 0.5
+    if large == "graded":
+        X *= np.geomspace(1e-6, 1e6, 40)
+    elif large == "half":
+        X[:8, :20], X[8:, :20] = 1e7 * X[:8, :20], 1e7 * X[:8, :20]
+        y[8:] = 1 - y[:8]
+    else:
+        stamps = (1.7e9 + 1e7 * rng.normal(size=(16, 1))) * (1e9 if large == "nanoseconds" else 1)
+        X[:, : 1 + (large == "twice")] = stamps
+    model, new = jlr.fit(X, y, l2=0.1), np.r_[X[:1], X[1:2] * np.linspace(1, 2, 40)]
+    found = jlr.laplace(model, kind(X), y)
+
+    with mpmath.workdps(80):
+        A, B = (mpmath.matrix(np.c_[np.ones(len(rows)), rows].tolist()) for rows in (X, new))
+        logits = model.decision_function(X)
+        curvature = special.expit(logits) * special.expit(-logits)
+        H = A.T * mpmath.diag(curvature.tolist()) * A + mpmath.diag([0] + [0.1] * 40)
+        inverse, log_determinant = H**-1, float(mpmath.log(mpmath.det(H)))
+        own, other = (np.diag(np.array((C * inverse * C.T).tolist(), float)) for C in (A, B))
+    volume = (np.log(2 * np.pi) + 40 * np.log(0.1) - log_determinant) / 2
+    assert found.log_evidence == pytest.approx(volume - model.history[-1], rel=1e-7)
+    np.testing.assert_allclose(found.logit_variance(kind(new)), other, rtol=1e-4)
+    want = logits + own * (special.expit(logits) - y) / (1 - curvature * own)
+    np.testing.assert_allclose(found.loo_logits, want, rtol=1e-4, atol=1e-6)
 
 
 def test_leaving_out_by_a_step_is_near_refitting():
@@ -133,10 +164,10 @@ def test_too_large_a_problem_is_refused():
 def test_a_path_chooses_its_ridge_this_way(d, classes):
     X, y = classes_sample(60, d, classes)
     path = jlr.fit_path(X, y, cv="loo", penalty_factor={"x0": 0})
-    assert not path.l1.any()
+    assert not path.l1.value.any()
     for k in (path.best_index, 70):
         assert path.cv_loss[k] == pytest.approx(jlr.laplace(path.models[k], X, y).loo_loss)
-    assert path.l2[path.one_se_index] >= path.l2[path.best_index]
+    assert path.l2.value[path.one_se_index] >= path.l2.value[path.best_index]
     with pytest.raises(ValueError, match="smooth penalty"):
         jlr.fit_path(X, y, l1="auto", cv="loo")
 

@@ -73,10 +73,13 @@ def test_a_penalty_from_a_standardised_path_gives_that_path_s_model(name, grid):
     for penalty in (
         one,
         list(values)[50],
-        values[50:].max(),
-        2 * one / 2,
+        values[50:][0],
+        np.float64(2) * one / 2,
         np.ones(3) * one,
-        np.median([one] * values[:1] ** 0),
+        one * [2, 2, 2] * np.full(3, 0.5),
+        (values * np.ones(3))[50],
+        pd.Series(1.0, ["x2", "x0", "x1"]) * one,
+        jax.numpy.ones(3) * one,
     ):
         np.testing.assert_allclose(
             jlr.fit(X * UNITS, y, **{name: penalty}).coef, path.coef[50], 1e-6
@@ -87,7 +90,51 @@ def test_a_penalty_from_a_standardised_path_gives_that_path_s_model(name, grid):
     with pytest.raises(ValueError, match="standardised path"):
         jlr.fit(X, y, standardize=False, **{name: values[50]})
     with pytest.raises(ValueError, match="standardised path"):
-        clone(LogisticRegression(C=1 / values[50])).fit(X, y)
+        clone(LogisticRegression(alpha=values[50])).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        *(float, int, bool, round, np.array, np.mean, np.log, jax.numpy.asarray),
+        *(lambda s: np.mean([s, s]), lambda s: s + 1, lambda s: 1 / s, lambda s: s < 1),
+        *(lambda s: s.item(), lambda s: s * s, lambda s: np.ones(2) + s),
+    ],
+)
+def test_a_standardised_penalty_is_no_number(convert):
+    path = jlr.fit_path(*sample(), l2=[4.0, 2.0], standardize=True)
+    for penalty in (path.l2, path.l2[0]):
+        with pytest.raises((TypeError, AttributeError), match=r"standardised path.*\.value"):
+            convert(penalty)
+
+
+def test_a_standardised_penalty_shows_its_numbers():
+    l2 = jlr.fit_path(*sample(), l2=[4.0, 2.0], standardize=True).l2
+    assert (len(l2), l2.value.tolist(), l2[1].value) == (2, [4, 2], 2)
+    assert (f"{l2[0]:.2f}", f"{l2:.1f}", str(l2[0])) == ("4.00", "[4.0 2.0]", "Standardized(4.0)")
+    assert l2[0] == 2 * l2[1]
+    assert l2[0] != 4.0
+    assert l2[0].value != l2[0]
+    assert type(jlr.fit_path(*sample(), l2=[4.0, 2.0]).l2) is np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("shift", "options"),
+    [
+        (0, {}),
+        (0, {"penalty_factor": np.full(2000, 1e-4)}),
+        (0, {"standardize": False, "cv": "loo"}),
+        (30, {"fit_intercept": False}),
+    ],
+)
+def test_an_automatic_ridge_begins_at_the_null_model(shift, options):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3)) @ rng.normal(size=(3, 2000)) + rng.normal(size=(40, 2000))
+    path = jlr.fit_path(X + shift, np.arange(40) % 2, l2="auto", **{"cv": 2} | options)
+    assert path.models[0].nll / 40 == pytest.approx(np.log(2), abs=2.5e-3)
+    # Leaving a row out takes it from its own class's share.
+    null = np.log(39 / 19) if options.get("cv") == "loo" else np.log(2)
+    assert path.cv_loss[0] == pytest.approx(null, abs=2.5e-3)
 
 
 def test_explicit_penalties_are_in_the_caller_s_units():

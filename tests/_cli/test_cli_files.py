@@ -403,6 +403,15 @@ def test_percentages_are_labels_as_an_outcome_and_numbers_in_its_expression(fitt
     assert fitted("--formula I(y>0.3)~x", data)["coef"] == fitted("--formula y~x")["coef"]
 
 
+def test_a_feature_that_is_also_the_offset_moves_it_in_a_frame_or_an_array(fitted):
+    fitted("--target y --columns x --offset x")
+    plain = jlr.summarize(jlr.fit(FRAME, "y ~ x"), FRAME)  # x absorbs the offset.
+    for X in (FRAME, x[:, None]):
+        summary = jlr.summarize(jlr.load("m.json"), X, FRAME.y, offset=x)
+        np.testing.assert_allclose(summary.curve("x").probability, plain.curve("x").probability)
+        np.testing.assert_allclose(summary.effects("x").estimate, plain.effects("x").estimate)
+
+
 def test_an_offset_in_the_formula_and_in_the_option_is_refused(run):
     error = run("fit d --formula y~g+offset(x) --offset x")[2]
     assert "Column 'x' repeats the formula's offset(x)" in error

@@ -277,12 +277,16 @@ def test_folds_keep_groups_whole_and_spread_a_rare_class():
     group = np.arange(N) // 4
     y = (group % 6 == 0) * 1.0
     rows = Rows(np.zeros((N, 1)), y, np.ones(N), np.zeros(N))
-    for train, test, *_ in _folds.split(5, rows, np.arange(2), 0, group):
+
+    def folds(cv, classes):
+        return list(_folds.split(cv, rows, classes, 0, group, counts=None, fit_intercept=True))
+
+    for train, test, *_ in folds(5, np.arange(2)):
         assert not set(group[train > 0]) & set(group[test > 0])
         assert (test.sum(), test @ y) == (24, 4)
-    assert len(list(_folds.split(GroupKFold(5), rows, np.arange(2), 0, group))) == 5
+    assert len(folds(GroupKFold(5), np.arange(2))) == 5
     with pytest.raises(ValueError, match="group in both"):
-        list(_folds.split(KFold(3, shuffle=True, random_state=0).split(y), rows, y[:0], 0, group))
+        folds(KFold(3, shuffle=True, random_state=0).split(y), y[:0])
 
 
 def test_a_path_takes_a_formula_and_a_column_of_groups(table):

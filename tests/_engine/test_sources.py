@@ -10,7 +10,6 @@ from jaxlogreg._engine.likelihoods.binary import Binary
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Gradient, Product
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.sources import segments
 from jaxlogreg._engine.sources.host import Host
 from jaxlogreg._engine.sources.sample import Reservoir, Sample
 
@@ -18,12 +17,6 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 BASIS = Basis(np.array([1.0, -2, 0.5]), np.array([0.9, 2, 0.5, 1]), np.ones(4, bool))
 POINT = np.array([0.3, -0.2, 0.1, 0.5])
-
-
-@pytest.fixture(autouse=True)
-def small_segments(monkeypatch):
-    monkeypatch.setattr(segments, "LEAST_BYTES", 0)
-    monkeypatch.setattr(segments, "ROOM_BYTES", 200_000)
 
 
 @pytest.mark.parametrize("layout", ["C", "F", "strided", "float32", "float32 F", "int"])
@@ -63,11 +56,11 @@ def test_no_columns_and_long_rows_equal_core(n, d, order):
 
 
 def test_x_is_shared_and_not_copied():
-    X, y = sample(20_000, 40)
-    parts = segments.Segments.of(Rows(X, y, y, y)).parts
-    start, stop = np.lib.array_utils.byte_bounds(X)
-    shared = [jax.device_put(part.memory, jax.devices("cpu")[0]) for part in parts]
-    assert all(start <= array.unsafe_buffer_pointer() < stop for array in shared)
+    X, y = sample(40_000, 40)
+    basis = Basis(np.zeros(40), np.ones(41), np.ones(41, bool))
+    shares = Host(Rows(X, y, y, y)).shares(Gradient(basis, Binary(), np.zeros(41)))
+    assert len(shares) > 1
+    assert all(np.shares_memory(block.rows.X, X) for share in shares for block in share)
 
 
 @pytest.mark.parametrize("way", ["at once", "traced", "in batches"])

@@ -18,12 +18,11 @@ from jaxlogreg._common.arrays import (
     row_sums,
 )
 from jaxlogreg._common.linalg import cholesky, cholesky_inverse
-from jaxlogreg._common.threads import in_threads, shares
+from jaxlogreg._common.threads import in_threads, share_count, shares
 from jaxlogreg._engine.curvature.curvature import Curvature
 from jaxlogreg._engine.objective.objective import Objective
 
 LEAST_SPREAD = 1e-6  # Of a column's sum of squares: what centring leaves of it in float32.
-LEAST_SHARED = 2**20  # Entries of the classes' matrices below which one thread serves them all.
 
 
 class Diagonal(NamedTuple):
@@ -105,7 +104,8 @@ class Separate(NamedTuple):
                     entries[k, :size] = columns * K + k
                     inverses[k, :size, :size] = inverted(correlations(k, columns))
 
-        in_threads(fill, _by_thread(inverses))
+        # Each matrix takes far longer to build than to read, so it is a share by itself.
+        in_threads(fill, shares(range(K), K if share_count(inverses.size) > 1 else 1))
         return cls(diagonal.ravel() ** -0.5, entries, inverses)
 
     def solve(self, vector: Array) -> Array:
@@ -116,13 +116,8 @@ class Separate(NamedTuple):
             own = slice(logits.start, logits.stop)
             scaled[self.entries[own], None] = self.inverses[own] @ on_faces[own]
 
-        in_threads(apply, _by_thread(self.inverses))
+        in_threads(apply, shares(range(len(self.inverses)), share_count(self.inverses.size)))
         return scaled[:-1] * self.scale
-
-
-def _by_thread(inverses: np.ndarray) -> list[range]:
-    logits = range(len(inverses))
-    return shares(logits) if inverses.size >= LEAST_SHARED else [logits]
 
 
 def correlation(gram: Array) -> Array:

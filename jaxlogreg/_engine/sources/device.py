@@ -24,11 +24,13 @@ from jaxlogreg._engine.objective.design import Design, Whole
 from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
 from jaxlogreg._engine.objective.statistics import Distances, NotFinite
-from jaxlogreg._engine.sources.blocks import CPU_BLOCK_BYTES, block_rows
 from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
 
+# XLA copies a block before it multiplies. This much stays in the L2 cache for both products.
+CPU_BLOCK_BYTES = 240_000
+LEAST_ROWS_OF_A_PRODUCT = 1024  # Hessians and several logits are bound by arithmetic instead.
 # A card wants few, large blocks: a quarter of X, counted in float64, but within these limits.
 GPU_BLOCK_BYTES = 2**27, 2**30
 SMALL_BYTES = 2**20
@@ -171,9 +173,9 @@ class Device(Resident):
         if self._is_small and n <= query.block_rows(4 * self.small_bytes):
             return n
         if self.platform == "cpu":
-            return min(block_rows(query, CPU_BLOCK_BYTES), n)
+            return min(_rows_in_a_block(query, CPU_BLOCK_BYTES), n)
         n_bytes = int(np.clip(self.rows.X.nbytes // 4, *GPU_BLOCK_BYTES))
-        return min(block_rows(query, n_bytes), n)
+        return min(_rows_in_a_block(query, n_bytes), n)
 
     def _block(self, start: Array, size: int) -> Rows:
         def cut(part: Array) -> Array:
@@ -302,3 +304,11 @@ def row_shards(array: Array) -> list[jax.Array]:
     assert isinstance(array, jax.Array)
     by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
     return [by_start[start] for start in sorted(by_start)]
+
+
+def _rows_in_a_block(query: Query, n_bytes: int) -> int:
+    """Return a power of two. Other sizes, and larger ones, can take twice as long."""
+    rows = query.block_rows(n_bytes)
+    if query.is_quadratic or query.n_logits > 1:
+        rows = max(rows, min(LEAST_ROWS_OF_A_PRODUCT, query.block_rows(100 * n_bytes)))
+    return 1 << (rows.bit_length() - 1)

@@ -10,10 +10,11 @@ import zlib
 import numpy as np
 
 from jaxlogreg._common.arrays import Array
-from jaxlogreg._common.threads import in_threads, shares
+from jaxlogreg._common.threads import in_threads, share_count, shares
 from jaxlogreg._engine.objective.rows import Rows
 
 BLOCK = 2**16  # Entries hashed at a time: 512 kB, so that the temporaries stay in the L2 cache.
+HASH_WORK = 4  # Hashing an entry takes about as long as reading so many.
 
 
 def fingerprint(rows: Rows) -> int:
@@ -29,7 +30,7 @@ def fingerprint(rows: Rows) -> int:
             block = slice(first, first + step)
             hashes[block] = np.einsum("ij,j->i", _folded(X[block]), keys[:d])
 
-    in_threads(fill, shares(range(0, n, step)))
+    in_threads(fill, shares(range(0, n, step), share_count(HASH_WORK * n * d)))
     for vector, key in zip(vectors, keys[d:], strict=True):
         hashes += _folded(vector) * key
     return int(_mixed(hashes).sum())

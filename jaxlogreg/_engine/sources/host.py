@@ -1,27 +1,26 @@
-"""Dense rows in host memory, read in place a block at a time, on every core."""
+"""Dense rows in host memory, read in place a block at a time, in threads."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, Flag, cast, is_constant
-from jaxlogreg._common.threads import in_threads, shares
+from jaxlogreg._common.threads import in_threads, share_count, shares
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import Dense, Design, Whole, largest_entry
-from jaxlogreg._engine.objective.query import Answer, Query
+from jaxlogreg._engine.objective.query import Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
-from jaxlogreg._engine.sources.segments import Segments
 from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Resident, Traits
 
 # A block's second product reads it from the cache. With smaller ones, threads wait for the GIL.
 BLOCK_BYTES = 4 * 2**20
 FILL_ENTRIES = 2**16  # Copied at a time, so that the temporaries stay in the L2 cache.
-LEAST_SHARED = 2**20  # Work, in entries read, below which a second thread costs more than it saves.
 LOGIT_WORK = 20  # A logit takes about as long as reading so many entries.
 FEW_ENTRIES = 2**16  # Such a table is kept in its last coordinates, since calls are its whole cost.
 
@@ -51,13 +50,6 @@ class Host(InMemory):
     def __reduce__(self) -> tuple[object, ...]:
         """Leave the copies and blocks out of a pickle."""
         return Host, (self.rows, self._names)
-
-    def sum(self, query: Query[Answer]) -> Answer:
-        # Beside a float32 copy, the passes left are too few to repay compiling.
-        is_plain = self._designer is None and not self._float32_copies
-        if query.is_repeated and is_plain and (segments := self._segments) is not None:
-            return query.merge(segments.sum(query), Host(segments.rest).sum(query))
-        return super().sum(query)
 
     def shares(self, query: Query) -> Shares:
         if self._designer is None and query.basis is not self._basis:
@@ -121,7 +113,7 @@ class Host(InMemory):
 
     def chunks(self) -> Iterator[Rows]:
         size = BLOCK_BYTES // (8 * self.shape[1] + 8) + 1
-        return self._blocks(range(self.shape[0]), size)
+        return self._blocks(math.ceil(self.shape[0] / size))
 
     def require_finite(self) -> None:
         X, ones = self.rows.X, np.ones(self.shape[1], self.rows.X.dtype)
@@ -133,10 +125,6 @@ class Host(InMemory):
         ):
             require_finite_rows("X", (rows.X for rows in self.chunks()), self._names)
         self._is_finite = True
-
-    @functools.cached_property
-    def _segments(self) -> Segments | None:
-        return Segments.of(self.rows)
 
     def _can_fold(self, basis: Basis) -> Flag | bool:
         weight = self.rows.weight
@@ -150,15 +138,18 @@ class Host(InMemory):
         return basis.design
 
     def _cut(self, basis: Basis, size: int, n_logits: int) -> Shares:
-        runs, X = self._runs(n_logits), self.rows.X
-        if self._designer is None and X.size < FEW_ENTRIES and len(runs) == 1 and len(X) <= size:
+        X, n_shares = self.rows.X, self._share_count(n_logits)
+        n_blocks = math.ceil(len(X) / size)
+        if n_shares > 1:
+            n_blocks += n_blocks % 2
+        if self._designer is None and X.size < FEW_ENTRIES and n_blocks <= 1:
             kept = basis.design(np.asfortranarray(X)).prepared()
             return [[Block(lambda: kept, self.rows)]]
         designer = self._designer_in(basis)
-        return [
-            [Block(functools.partial(designer, rows.X), rows) for rows in self._blocks(run, size)]
-            for run in runs
+        blocks = [
+            Block(functools.partial(designer, rows.X), rows) for rows in self._blocks(n_blocks)
         ]
+        return [blocks[run.start : run.stop] for run in shares(range(len(blocks)), n_shares)]
 
     def _float32_copy(self, basis: Basis) -> np.ndarray:
         if self._float32_copies and self._float32_copies[0][0] is basis.scale:
@@ -180,16 +171,18 @@ class Host(InMemory):
         self._float32_copies[:] = [(basis.scale, Z)]
         return Z
 
-    def _runs(self, n_logits: int) -> list[range]:
-        """Return each thread's rows."""
+    def _share_count(self, n_logits: int) -> int:
         n, d = self.shape
-        work = n * (d * max(n_logits / 6, 1) + LOGIT_WORK * n_logits)
-        return shares(range(n)) if work >= LEAST_SHARED else [range(n)]
+        return share_count(n * (d * max(n_logits / 6, 1) + LOGIT_WORK * n_logits))
 
-    def _blocks(self, run: range, most: int) -> Iterator[Rows]:
-        if len(run) == self.shape[0] <= most:
+    def _runs(self, n_logits: int) -> list[range]:
+        """Return the rows that a thread takes at a time."""
+        return shares(range(self.shape[0]), self._share_count(n_logits))
+
+    def _blocks(self, count: int) -> Iterator[Rows]:
+        if count <= 1:
             return iter([self.rows])
-        blocks = shares(run, -(-len(run) // most))
+        blocks = shares(range(self.shape[0]), count)
         return (self.rows.take(slice(block.start, block.stop)) for block in blocks)
 
     def _in_slices(self, work: Callable[[slice], object], width: int) -> None:

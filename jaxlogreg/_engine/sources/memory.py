@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg._common.arrays import absolute
-from jaxlogreg._common.threads import in_threads
+from jaxlogreg._common.threads import in_threads, map_reduce
 from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, SoftmaxHessians
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
@@ -30,7 +30,10 @@ class Block(NamedTuple):
 
 
 Shares = list[list[Block]]
-"""The blocks of each thread."""
+"""The blocks, in runs that a thread takes one at a time."""
+
+Expansion = tuple[Derivatives, Shares]
+"""The derivatives over some blocks, and those blocks with their rows' Hessians."""
 
 
 def _summed(shares: Shares, query: Query[Answer]) -> Answer:
@@ -40,7 +43,7 @@ def _summed(shares: Shares, query: Query[Answer]) -> Answer:
 
     if len(shares) == len(shares[0]) == 1:
         return shares[0][0].answer(query)
-    return functools.reduce(query.merge, in_threads(work, shares))
+    return map_reduce(work, query.merge, shares)
 
 
 def _each(shares: Shares, query: Query[Answer]) -> list[list[Answer]]:
@@ -63,7 +66,7 @@ class InMemory(Resident):
         return joined(answer for share in _each(self.shares(query), query) for answer in share)
 
     def expand(self, query: Gradient) -> tuple[Derivatives, "Curved"]:
-        def work(blocks: list[Block]) -> tuple[Derivatives, list[Block]]:
+        def work(blocks: list[Block]) -> Expansion:
             total: Derivatives | None = None
             curved = []
             for design, rows in blocks:
@@ -71,11 +74,13 @@ class InMemory(Resident):
                 total = answer if total is None else query.merge(total, answer)
                 curved.append(Block(design, known))
             assert total is not None
-            return total, curved
+            return total, [curved]
 
-        totals, shares = zip(*in_threads(work, self.shares(query)), strict=True)
-        design_of = functools.partial(self.design_of, query.basis)
-        return functools.reduce(query.merge, totals), Curved(list(shares), design_of)
+        def merge(a: Expansion, b: Expansion) -> Expansion:
+            return query.merge(a[0], b[0]), a[1] + b[1]
+
+        total, shares = map_reduce(work, merge, self.shares(query))
+        return total, Curved(shares, functools.partial(self.design_of, query.basis))
 
     def curved(self, query: EachHessian) -> "Curved":
         shares = self.shares(query)

@@ -1,7 +1,8 @@
-"""A sparse matrix, which SciPy multiplies on every core."""
+"""A sparse matrix, which SciPy multiplies in threads."""
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxlogreg._common.arrays import Array, DType, cast
-from jaxlogreg._common.threads import cores, in_threads, shares
+from jaxlogreg._common.threads import in_threads, map_reduce, share_count, shares
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.design import largest_power
 from jaxlogreg._engine.objective.query import Query
@@ -18,7 +19,8 @@ from jaxlogreg._engine.sources.host import Host
 from jaxlogreg._engine.sources.memory import Block, InMemory, Shares
 from jaxlogreg._engine.sources.source import Traits
 
-LEAST_SHARED = 500_000  # Entries times logits below which a second thread saves nothing.
+ENTRY_WORK = 2  # A stored entry takes about as long as so many dense ones, for each logit.
+PER_COLUMN = 32  # Entries that a part needs, to outweigh an answer as long as a row.
 MOST_LOGITS = 2**22  # In one part, whose temporaries are a few times this many numbers.
 MOSTLY_USED = 0.85
 MOSTLY_STORED = 0.9  # Such a column, a timestamp say, can be centred at little cost.
@@ -123,10 +125,9 @@ class Sparse(InMemory):
         centre = _centre(X, rows.weight > 0) if fit_intercept else np.zeros(d)
         if centre.any():
             X = X - sparse.csr_array((rows.weight > 0)[:, None] * 1.0) @ sparse.csr_array([centre])
-        count = max(cores() * (X.nnz * n_logits >= LEAST_SHARED), n * n_logits // MOST_LOGITS, 1)
-        pieces = [_rows_of(X, run) for run in shares(range(n), count)]
+        pieces = [_rows_of(X, run) for run in shares(range(n), _part_count(X, n_logits))]
         # The geometric mean of the stored sizes, which no outlier can move far.
-        logs, counts = np.sum(in_threads(_log_sums, pieces), axis=0)
+        logs, counts = map_reduce(_log_sums, operator.add, pieces)
         scale = np.exp2(-np.round(logs / np.maximum(counts, 1)))
         parts = in_threads(lambda X: SparseDesign.of(_like(X, X.data * scale[X.indices])), pieces)
         basis = Basis(centre, np.r_[1, scale], np.r_[fit_intercept, np.ones(d, bool)])
@@ -138,8 +139,8 @@ class Sparse(InMemory):
 
     def shares(self, query: Query) -> Shares:
         every = range(len(self._parts))
-        is_shared = (self.n_stored + self.shape[0]) * query.n_logits >= LEAST_SHARED
-        runs = shares(every) if is_shared else [every]
+        work = ENTRY_WORK * (self.n_stored + self.shape[0]) * query.n_logits
+        runs = shares(every, share_count(work))
         return [[Block(self._parts[k].prepared, self._vectors[k]) for k in run] for run in runs]
 
     def columns(self, index: Array) -> "Sparse":
@@ -185,6 +186,13 @@ class Sparse(InMemory):
                 rows = slice(first, first + size)
                 X = part.columns[rows].toarray() / scale[1:] + centre
                 yield vectors.take(rows)._replace(X=X)
+
+
+def _part_count(X: sparse.csr_array, n_logits: int) -> int:
+    n, d = X.shape
+    by_work = share_count(ENTRY_WORK * X.nnz * n_logits)
+    most_pairs = max(X.nnz // (2 * PER_COLUMN * (d + 1)), 1)
+    return max(min(by_work, 2 * most_pairs), n * n_logits // MOST_LOGITS)
 
 
 def _centre(X: sparse.csr_array, counted: Array) -> np.ndarray:

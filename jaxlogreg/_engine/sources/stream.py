@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, Tree
-from jaxlogreg._common.threads import cores, shares
+from jaxlogreg._common.threads import shares
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows, joined
@@ -19,7 +19,7 @@ from jaxlogreg._engine.sources.host import Host
 from jaxlogreg._engine.sources.sample import Sample, of_blocks
 from jaxlogreg._engine.sources.source import Source
 
-BLOCK_BYTES = 2**23  # For each core, up to four: one reader cannot keep more busy.
+BLOCK_BYTES = 2**24  # Enough for threads to share, and little to hold in memory.
 
 
 class Batch(NamedTuple):
@@ -72,7 +72,7 @@ class Streamed(Source):
     def _pass(self) -> Iterator[Rows]:
         """Yield blocks. Each is good only until the next, as the caller may refill its buffer."""
         count = checksum = 0
-        size = BLOCK_BYTES * min(cores(), 4) // (8 * self.shape[1] + 8) + 1
+        size = BLOCK_BYTES // (8 * self.shape[1] + 8) + 1
         for rows, labels in _blocks(self._read(), size):
             count += len(labels)
             if self._checksum is not None:

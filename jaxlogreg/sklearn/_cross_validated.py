@@ -1,8 +1,10 @@
 """A drop-in for scikit-learn's `LogisticRegressionCV`, on the code for paths."""
 
+import copy
+import inspect
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import sklearn
@@ -10,7 +12,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
+from sklearn.utils import _safe_indexing
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.validation import check_is_fitted
 
 from jaxlogreg._common.precision import float64, usual_promotion
 from jaxlogreg._common.wording import require_flag
@@ -23,10 +28,13 @@ from jaxlogreg.fitting._options import Options
 from jaxlogreg.paths._cross_validation import CrossValidation
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import Grid
-from jaxlogreg.sklearn._estimator import LogisticRegression, row_weights
+from jaxlogreg.sklearn._estimator import UNDERFLOW, LogisticRegression, row_weights
 
 # Until 1.10, scikit-learn repeats most attributes for each class.
 IS_LEGACY = tuple(map(int, sklearn.__version__.split(".")[:2])) < (1, 10)
+
+Scorer = Callable[..., float]
+Metadata = dict[str, Any]
 
 
 class LogisticRegressionCV(LogisticRegression):
@@ -40,6 +48,12 @@ class LogisticRegressionCV(LogisticRegression):
 
     __module__ = "jaxlogreg.sklearn"
 
+    n_features_in_: int
+
+    # These are for the splitter and the scorer to request.
+    __metadata_request__fit: ClassVar = {"groups": False}
+    __metadata_request__score: ClassVar = {"sample_weight": False}
+
     def __init__(
         self,
         *,
@@ -50,7 +64,7 @@ class LogisticRegressionCV(LogisticRegression):
         cv: FoldsLike | None = None,
         dual: bool = False,
         penalty: str = "deprecated",
-        scoring: str | Callable[..., float] | None = None,
+        scoring: str | Scorer | None = None,
         solver: str = "lbfgs",
         tol: float = 1e-4,
         max_iter: int = 100,
@@ -76,8 +90,13 @@ class LogisticRegressionCV(LogisticRegression):
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        **params: Any,
     ) -> Self:
-        """Fit every fold at every penalty, and keep the best. `groups` go to the splitter."""
+        """Fit every fold at every penalty, and keep the best.
+
+        `groups` go to the splitter, and `sample_weight` to the fits and the scorer. With metadata
+        routing enabled, the splitter and the scorer get what they request of those and `params`.
+        """
         require_flag("refit", self.refit)
         is_legacy = IS_LEGACY if self.use_legacy_attributes is None else self.use_legacy_attributes
         require_flag("use_legacy_attributes", is_legacy)
@@ -91,19 +110,19 @@ class LogisticRegressionCV(LogisticRegression):
             self.class_weight, classes=self.classes_, y=y, sample_weight=given
         )
         weight = by_class[codes] * (1 if given is None else given)
-        folds = list(check_cv(self.cv, y, classifier=True).split(features, y, groups))
+        for_splitter, for_scorer = self._routed("fit", given, groups=groups, **params)
+        folds = list(check_cv(self.cv, y, classifier=True).split(features, y, **for_splitter))
+        metadata = [_of_rows(for_scorer, test, len(y)) for _, test in folds]
         for k, (_, test) in enumerate(folds):
-            if not len(test) or not (given is None or given[test].any()):
+            if not len(test) or not np.any(metadata[k].get("sample_weight", 1)):
                 raise ValueError(f"Fold {k} has no weight to test on. Choose other folds.")
 
         rows = self._with_constant(features, len(self.classes_)), PerRow(codes, weight)
-        paths = [self._paths(*rows, folds, alphas, ratio) for ratio in ratios]
-        # Their axes are folds, ratios and Cs; and then logits, and coefficients with the intercept.
-        estimates, steps = (np.stack(parts, axis=1) for parts in zip(*paths, strict=True))
+        trains = [train for train, _ in folds]
+        estimates, steps = self._in_folds(rows[0], codes, weight, trains, alphas, ratios)
         scores = np.empty(steps.shape)
         for k, (_, test) in enumerate(folds):
-            held_out = features[test], codes[test], None if given is None else given[test]
-            scores[k] = self._scores(estimates[k], *held_out)
+            scores[k] = self._scores(estimates[k], Cs, features[test], codes[test], metadata[k])
         if self.refit:
             c, r = np.unravel_index(scores.sum(axis=0).T.argmax(), (len(Cs), len(ratios)))
             options = self._options()._replace(
@@ -127,10 +146,60 @@ class LogisticRegressionCV(LogisticRegression):
             self._in_legacy_shapes()
         return self
 
-    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the score by `scoring`."""
+    def score(
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None, **params: Any
+    ) -> float:
+        """Return the score by `scoring`. `params` need metadata routing, and go to the scorer."""
+        check_is_fitted(self)
+        _, for_scorer = self._routed("score", sample_weight, **params)
+        scorer, classes = self._scorer(), self.classes_.tolist()
+        # As in scikit-learn, the positive class is 1 here. It refuses labels that have none.
+        if isinstance(self.scoring, str) and len(classes) == 2 and 1 not in classes:
+            scorer = _with_defaults(scorer, pos_label=classes[1])
+        return scorer(self, X, y, **for_scorer)
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Return the routes by which metadata reach the fits, the splitter and the scorer."""
+        to_splitter = MethodMapping().add(caller="fit", callee="split")
+        to_scorer = MethodMapping()
+        for method in ("fit", "score"):
+            to_scorer.add(caller=method, callee="score")
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(splitter=self.cv, method_mapping=to_splitter)
+        return router.add(scorer=self._scorer(), method_mapping=to_scorer)
+
+    def _routed(
+        self, method: str, sample_weight: ArrayLike | None, /, **params: Any
+    ) -> tuple[Metadata, Metadata]:
+        """Return the metadata for the splitter, and those for the scorer."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return get_scorer(self.scoring or "accuracy")(self, X, y, **weights)
+        params = {name: value for name, value in params.items() if value is not None}
+        if _is_routing():
+            routed = process_routing(self, method, **weights, **params)
+            return routed["splitter"].get("split", {}), routed["scorer"]["score"]
+        groups = params.pop("groups", None) if method == "fit" else None
+        if params:
+            raise ValueError(
+                f"{method} was given {', '.join(params)}, which only metadata routing can deliver. "
+                "Call sklearn.set_config(enable_metadata_routing=True) first."
+            )
+        return {"groups": groups}, weights
+
+    def _scorer(self) -> Scorer:
+        scorer = get_scorer(self.scoring or "accuracy")
+        # A name cannot request weights, so the estimator's `set_score_request` speaks for it.
+        wants_weights = self._get_metadata_request().score.requests.get("sample_weight")
+        if wants_weights and _is_routing() and not callable(self.scoring):
+            scorer.set_score_request(sample_weight=True)
+        return scorer
+
+    def _fold_scorer(self) -> Scorer:
+        """Return the scorer, told of all the classes, since a fold's test rows may lack some."""
+        scorer = self._scorer()
+        is_named = isinstance(self.scoring, str)
+        if len(self.classes_) == 2 and (is_named or _takes(scorer, "labels")):
+            scorer = _with_defaults(scorer, pos_label=self.classes_[1])
+        return _with_defaults(scorer, labels=self.classes_)
 
     def _strengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the values of C, and of alpha."""
@@ -167,13 +236,46 @@ class LogisticRegressionCV(LogisticRegression):
             n_classes=len(self.classes_) if len(self.classes_) > 2 else None,
         )
 
+    def _in_folds(
+        self,
+        X: Any,
+        codes: np.ndarray,
+        weight: np.ndarray,
+        trains: list[np.ndarray],
+        alphas: np.ndarray,
+        ratios: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the estimates, and the steps that they took.
+
+        Their axes are folds, ratios and Cs; and then logits, and coefficients with the intercept.
+        """
+        K = len(self.classes_)
+        steps = np.ones((len(trains), len(ratios), len(alphas)), np.int32)
+        estimates = np.zeros((*steps.shape, 1 if K == 2 else K, self.n_features_in_ + 1))
+        fitted = []
+        for k, train in enumerate(trains):
+            is_present = np.bincount(codes[train], weight[train], K) > 0
+            if is_present.sum() != 1 or not self._options().fit_intercept:
+                fitted.append(k)
+            elif K == 2:  # The intercept alone gives the only class a probability of 1.
+                estimates[k, ..., -1] = UNDERFLOW if is_present[1] else -UNDERFLOW
+            else:
+                estimates[k, ..., -1] = np.where(is_present, 0, -np.inf)
+        if not fitted:
+            raise ValueError("Every fold trains on only one class. Shuffle or stratify the folds.")
+        for r, ratio in enumerate(ratios):
+            estimates[fitted, r], steps[fitted, r] = self._paths(
+                X, PerRow(codes, weight), [trains[k] for k in fitted], alphas, ratio
+            )
+        return estimates, steps
+
     @float64()
     @usual_promotion()
     def _paths(
         self,
         X: Any,
         per_row: PerRow,
-        folds: list[tuple[np.ndarray, np.ndarray]],
+        trains: list[np.ndarray],
         alphas: np.ndarray,
         ratio: float,
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -181,7 +283,7 @@ class LogisticRegressionCV(LogisticRegression):
         options, order = self._options(), np.argsort(-alphas)
         table = tables.read(X, per_row, options.reading._replace(may_stay=False))
         grid = Grid(ratio * alphas[order], (1 - ratio) * alphas[order], ())
-        pairs = [(train, train) for train, _ in folds]  # The held-out rows are scored here.
+        pairs = [(train, train) for train in trains]  # The held-out rows are scored here.
         paths = with_room(
             X, lambda: CrossValidation(table, options, pairs, scales_penalty=False).in_folds(grid)
         )
@@ -191,20 +293,17 @@ class LogisticRegressionCV(LogisticRegression):
         return np.array(estimates)[:, as_given], np.array(steps, np.int32)[:, as_given]
 
     def _scores(
-        self, estimates: np.ndarray, X: Any, codes: np.ndarray, weight: np.ndarray | None
+        self, estimates: np.ndarray, Cs: np.ndarray, X: Any, codes: np.ndarray, metadata: Metadata
     ) -> np.ndarray:
         """Return one fold's score at each ratio and C."""
         each = estimates.reshape(-1, *estimates.shape[2:])
         if self.scoring not in (None, "accuracy", "neg_log_loss"):
-            scorer, candidate = get_scorer(self.scoring), LogisticRegression()
-            # A scorer that is named takes 1 as the positive class, and the second is meant.
-            is_named = isinstance(self.scoring, str)
-            candidate.classes_ = np.arange(len(self.classes_)) if is_named else self.classes_
-            scores = []
-            weights = {} if weight is None else {"sample_weight": weight}
-            for own in each:
+            scorer, scores = self._fold_scorer(), []
+            for own, C in zip(each, np.tile(Cs, len(estimates)), strict=True):
+                candidate = LogisticRegression(C=C)
+                candidate.classes_ = self.classes_
                 candidate.coef_, candidate.intercept_ = own[:, :-1], own[:, -1]
-                scores.append(scorer(candidate, X, candidate.classes_[codes], **weights))
+                scores.append(scorer(candidate, X, self.classes_[codes], **metadata))
             return np.reshape(scores, estimates.shape[:2])
         # A scorer would take longer to check its arguments than these fits take.
         flat = each.reshape(-1, each.shape[-1])
@@ -216,6 +315,7 @@ class LogisticRegressionCV(LogisticRegression):
             by_row = np.maximum(log_proba, np.log(np.finfo(float).eps))
         else:
             by_row = logits.argmax(axis=2) == codes[:, None]
+        weight = metadata.get("sample_weight")
         return np.average(by_row, axis=0, weights=weight).reshape(estimates.shape[:2])
 
     def _in_legacy_shapes(self) -> None:
@@ -227,3 +327,32 @@ class LogisticRegressionCV(LogisticRegression):
         scores, paths, n_iter = (p[:, :, 0] if self.l1_ratios is None else p for p in parts)
         self.scores_, self.n_iter_ = dict.fromkeys(named, scores), n_iter[None]
         self.coefs_paths_ = {name: paths[..., k, :] for k, name in enumerate(named)}
+
+
+def _is_routing() -> bool:
+    return sklearn.get_config()["enable_metadata_routing"]
+
+
+def _takes(scorer: Any, name: str) -> bool:
+    """Return whether the scorer wraps a metric, as `make_scorer`'s do, that has this parameter."""
+    metric = getattr(scorer, "_score_func", None)
+    return metric is not None and name in inspect.signature(metric).parameters
+
+
+def _with_defaults(scorer: Any, **defaults: Any) -> Scorer:
+    """Return a scorer that gives these to its metric, if it takes them and they are not set."""
+    defaults = {name: value for name, value in defaults.items() if _takes(scorer, name)}
+    if defaults:
+        scorer = copy.copy(scorer)
+        scorer._kwargs = defaults | scorer._kwargs  # scikit-learn has no public way to add one.
+    return scorer
+
+
+def _of_rows(metadata: Metadata, rows: np.ndarray, n_rows: int) -> Metadata:
+    """Return the metadata of some rows. What has no entry for each row is passed on whole."""
+
+    def own(value: Any) -> Any:
+        shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        return _safe_indexing(value, rows) if shape[:1] == (n_rows,) else value
+
+    return {name: own(value) for name, value in metadata.items()}

@@ -27,9 +27,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _require_consistent(options: argparse.Namespace) -> None:
     penalised = data.is_penalised(options)
-    if penalised and (
-        options.cluster or options.covariance or options.intervals or options.sampling_weights
-    ):
+    is_survey = options.sampling_weights and options.cv is None
+    if penalised and (options.cluster or options.covariance or options.intervals or is_survey):
         raise ValueError(
             "A penalised fit has no standard errors. Leave out --cluster, --covariance, "
             "--intervals and --sampling-weights. For folds of whole clusters, use --groups."
@@ -38,6 +37,10 @@ def _require_consistent(options: argparse.Namespace) -> None:
         raise ValueError("--firth is a penalty itself. Leave it out, or else --l1, --l2 and --cv.")
     if options.sampling_weights and options.weights is None:
         raise ValueError("--sampling-weights says how to read --weights. Name that column too.")
+    if options.count_weights and (options.sampling_weights or not (options.weights and options.cv)):
+        raise ValueError(
+            "--count-weights goes with --weights and --cv, without --sampling-weights."
+        )
     needs_folds = options.groups or options.one_se or "auto" in (options.l1, options.l2)
     if needs_folds and options.cv is None:
         raise ValueError("--groups, --one-se and a penalty of auto need folds. Add --cv 5.")
@@ -73,6 +76,7 @@ def _fitted(options: argparse.Namespace, given: data.FitArguments) -> Results:
 
 def _cross_validated(options: argparse.Namespace, given: data.FitArguments) -> Results:
     is_open = options.l1 is None and options.l2 is None
+    kind = "sampling" if options.sampling_weights else None
     path = fit_path(
         **_shared(options, given),
         l1="auto" if is_open else options.l1 or 0.0,
@@ -81,6 +85,7 @@ def _cross_validated(options: argparse.Namespace, given: data.FitArguments) -> R
         cv=options.cv,
         groups=given.groups,
         seed=options.seed,
+        weights="counts" if options.count_weights else kind,
     )
     index = path.one_se_index if options.one_se else path.best_index
     return _results(path.models[index], options, given)._replace(path=path, chosen=index)

@@ -48,6 +48,9 @@ def parser() -> Parser:
     fit.add_argument(
         "--sampling-weights", action="store_true", help="each row is one unit, whatever its weight"
     )
+    fit.add_argument(
+        "--count-weights", action="store_true", help="with --cv, split a row's count among folds"
+    )
     fit.add_argument("--cluster", metavar="COLUMN", help="groups for clustered standard errors")
     fit.add_argument("--l1", type=penalty, help="the lasso penalty; with --cv, it may be auto")
     fit.add_argument("--l2", type=penalty, help="the ridge penalty, likewise")

@@ -63,6 +63,7 @@ class Results(NamedTuple):
                 "standardize": self.path.standardize,
                 "chosen_index": self.chosen,
                 "n_left_out": self.path.n_left_out,
+                "weights": self.path.weights,
             }
         return json.dumps(result, indent=1)
 

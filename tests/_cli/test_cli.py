@@ -210,3 +210,13 @@ def test_sampling_weights_and_standardize(run):
     assert result["se"]["age"] == pytest.approx(want.se[1])
     result = json.loads(run(f"{command} --weights w --l2 50 --standardize", text)[1])
     assert result["coef"]["age"] == pytest.approx(jlr.fit(**data, l2=50, standardize=True).coef[0])
+
+
+@pytest.mark.parametrize(
+    ("flag", "kind"),
+    [("", "sampling"), ("--count-weights", "counts"), ("--sampling-weights", "sampling")],
+)
+def test_the_kind_of_weights_reaches_the_folds(run, flag, kind):
+    text = "x,w,y\n" + "".join(f"{k % 7 + k / 99},{k % 3 + 1},{k % 2}\n" for k in range(30))
+    result = json.loads(run(f"fit data.csv --target y --weights w --cv 3 --json {flag}", text)[1])
+    assert result["cv"]["weights"] == kind

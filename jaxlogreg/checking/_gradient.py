@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ import jax
 import numpy as np
 
 from jaxlogreg._common.precision import float64, is_traced
+from jaxlogreg.checking import _readings
 from jaxlogreg.checking._calling import given_inputs, silence, synthetic_inputs, torch_code
 from jaxlogreg.checking._calling.binding import GivenFunctions
 from jaxlogreg.checking._evidence.check import NAMES, Check, DoubtError
 from jaxlogreg.checking._evidence.trial import Trial
 from jaxlogreg.checking._verdict import guards
 from jaxlogreg.checking._verdict.explanations import explain
+from jaxlogreg.checking._verdict.patterns import TAILS
 from jaxlogreg.checking._verdict.report import Report, with_pattern
 from jaxlogreg.checking._verdict.verdict import judge
 
@@ -55,19 +58,17 @@ def check_gradient(
     if within is not None and not within > 0:
         raise ValueError(f"within is {within}. Pass a size of logit above 0, such as 10.")
     chosen = positions(argnums)
+    run = functools.partial(_check, within=within or np.inf)
     with checking(at):
         try:
             if at is None:
-                checks = synthetic_inputs.understand(given, chosen)
+                best = synthetic_inputs.understand(given, chosen)
+                check, report = _readings.of_synthetic_inputs(best, run)
             else:
-                checks = [given_inputs.understand(given, given_inputs.as_tuple(at), chosen)]
+                checks = given_inputs.understand(given, given_inputs.as_tuple(at), chosen)
+                check, report = _readings.of_given_inputs(checks, run)
         except DoubtError as error:
             return Report("inconclusive", f"INCONCLUSIVE: {error}")
-        check, *others = checks
-        report = _check(check, within or np.inf)
-        for other in others:
-            if doubt := _disagreement(check, report, other, _check(other, within or np.inf)):
-                return Report("inconclusive", doubt)
     if report and check.may_hide_slopes and chosen is None:
         report = _partly_checked(check.argnums)
     limit = f"; logits up to {within:g}" if within else ""
@@ -134,20 +135,6 @@ def _trials(check: Check, order: int, within: float, strict: bool = False) -> li
     return trials
 
 
-def _disagreement(check: Check, report: Report, other: Check, rival: Report) -> str | None:
-    """Return a report's text if the derivation holds in one layout and is wrong in the other."""
-    if report.right_up_to < rival.right_up_to:
-        check, report, other, rival = other, rival, check, report
-    if not report.right_up_to or rival.verdict != "wrong" or rival.right_up_to:
-        return None
-    return (
-        "INCONCLUSIVE: the verdict depends on the shapes of the arguments. Pass yours: "
-        f"check_gradient(loss, gradient, at=({', '.join(check.names)})).\n\n"
-        f"Read as {check.reading}:\n{report.text.splitlines()[0]}\n\n"
-        f"Read as {other.reading}:\n{rival.text}"
-    )
-
-
 def _partly_checked(argnums: tuple[int, ...]) -> Report:
     return Report(
         "inconclusive",
@@ -163,7 +150,7 @@ def _guarded(report: Report, order: int, reach: float) -> Report:
         f"up to a logit of size {reach:g}."
     )
     pattern = (
-        "Only in the tails. Look for a clip, an epsilon or a cut-off that only one of them has, or "
+        f"{TAILS}. Look for a clip, an epsilon or a cut-off that only one of them has, or "
         f"accept it with within={reach:g}."
     )
     report = with_pattern(report, pattern)

@@ -31,7 +31,7 @@ class Attempt:
     """A form, tried at one point."""
 
     def __init__(self, given: GivenFunctions, form: Form) -> None:
-        self.form, self.has_data = form, "X" in form.roles
+        self.given, self.form, self.has_data = given, form, "X" in form.roles
         rng, d = np.random.default_rng(0), D if self.has_data else N
         self.coef = rng.uniform(-1.5, 1.5, form.coef_shape(d))
         self.X, self.y = np.eye(N), np.array([1.0, 0, 2, 1, 0]) % max(form.classes, 2)
@@ -55,23 +55,29 @@ class Attempt:
         rolled, same = (self._loss(self.coef, self.X, y) for y in (np.roll(self.y, 1), np.ones(N)))
         if abs(rolled - self.value) < 1e-9 * abs(same - self.value):
             return Soundness.BROADCASTS
-        rounding = UNSEEN * abs(self._change_with_logits(self.y))
+        rounding = self._rounding
         # A loss is straight in its labels, so this tells when those were taken for parameters.
         nothing, opposite = (self._loss(k * self.coef, self.X, self.y) for k in (0, -1))
         if not rounding > 0 or abs(self.value + opposite - 2 * nothing) <= rounding:
             return Soundness.RUNS
-        if self.has_data and self._ignores_the_order_of_features(rounding):
+        if self.has_data and self._ignores_the_order_of_features():
             return Soundness.RUNS
         if self.form.classes == 1:
             # A softmax that is given one logit for each row is level or straight along this line.
             bend = self._shifted(np.ones(N)) + self._shifted(-np.ones(N)) - 2 * self.value
             return Soundness.RUNS if abs(bend) <= rounding else Soundness.SOUND
-        # A softmax ignores a shift of a row's logits, and how the classes are numbered.
-        shifted = self._shifted(np.linspace(-1, 2, N))
-        labels = (self.y + 1) % self.form.classes
-        renumbered = self._loss(np.roll(self.coef, 1, axis=1), self.X, labels)
-        ignored = sum(abs(other - self.value) <= rounding for other in (shifted, renumbered))
+        if self.form.link == "reference":  # It is the first class or the last.
+            swaps = any(self._ignores_renumbering(order) for order in ([0, 2, 1], [1, 0, 2]))
+            return Soundness.PARTLY if swaps and not self._ignores_a_shift() else Soundness.FAILS
+        # A softmax ignores both. One class against the rest ignores only the second.
+        ignored = self._ignores_a_shift() + self._ignores_renumbering([1, 2, 0])
         return Soundness(Soundness.RUNS + ignored)
+
+    @property
+    def merit(self) -> tuple[int, ...]:
+        """A rank in which the loss settles the model, and the gradient only breaks ties."""
+        of_loss = Soundness.RUNS if self.soundness == Soundness.PARTLY else self.soundness
+        return of_loss, self.binding.fits + self.binding.is_complete, self.soundness
 
     @functools.cached_property
     def closeness(self) -> int:
@@ -91,19 +97,25 @@ class Attempt:
 
     def is_like(self, other: "Attempt") -> bool:
         """Return whether the loss and the gradient come out the same under both readings."""
+        if not (self.binding.fits and other.binding.fits) or self.coef.shape != other.coef.shape:
+            return False
         return np.allclose(self._results(), other._results(), rtol=1e-9, atol=0)
 
     def refined(self) -> Form:
-        """Return the form with what else the loss shows: labels of -1, and the bias's place."""
+        """Return the form with what else the loss shows: its link, labels and bias."""
         form = self.form
         if form.bias is not None and "bias" not in form.roles:
             first = np.zeros_like(self.coef)
             first.flat[0] = 1
             if self._loss(first, 0 * self.X, self.y) == self._loss(-first, 0 * self.X, self.y):
                 form = form._replace(bias=-1)
+        if form.link == "softmax" and not self._ignores_a_shift():
+            form = form._replace(link="sigmoid")
+        if form.classes > 1:
+            return form
         # Some losses of labels -1 and 1 skip the rows of any other label.
-        ones, zeros = (self._change_with_logits(np.full(N, label)) for label in (1.0, 0.0))
-        return form._replace(signed=form.classes == 1 and ones != 0 and zeros == 0)
+        ones, zeros = (self._change_with_logits(np.full(N, y), self.coef) for y in (1.0, 0.0))
+        return form._replace(signed=ones != 0 and zeros == 0)
 
     def needs_every_class(self) -> bool:
         """Return whether the code raises on labels that lack one, as when it counts K from them."""
@@ -117,6 +129,12 @@ class Attempt:
             return True
         return bool(np.isnan(self._loss(self.coef, X, y % 2)))
 
+    def couples_classes(self) -> bool:
+        """Return whether one class's logits change the effect of another's, as in a softmax."""
+        corners = [self.coef * [first, second, 1] for first in (1, 2) for second in (1, 2)]
+        neither, second, first, both = (self._change_with_logits(self.y, c) for c in corners)
+        return bool(abs(both - first - second + neither) > self._rounding)
+
     def takes_probabilities(self) -> bool:
         """Return whether the loss is defined at 0.5, and undefined or flat far from it."""
         level = [np.full_like(self.coef, z) for z in (0.3, 0.5, 2, 3)]
@@ -126,7 +144,8 @@ class Attempt:
 
     def takes_one_example(self) -> bool:
         """Return whether the loss takes a vector of logits as the classes of one softmax."""
-        change = abs(self._change_with_logits(np.ones(N)))  # A loss on pairs of rows has none.
+        # A loss on pairs of rows has no such change.
+        change = abs(self._change_with_logits(np.ones(N), self.coef))
         is_level = abs(self._shifted(np.ones(N)) - self.value) < UNSEEN * change
         is_unlike_rows = self.soundness == Soundness.RUNS or is_level
         return self.form.classes == 1 and change > 0 and is_unlike_rows
@@ -136,16 +155,33 @@ class Attempt:
         order = self.form.flat(np.arange(self.coef.size).reshape(self.coef.shape))
         return np.append(self.value, np.asarray(slopes)[np.argsort(order)])
 
-    def _ignores_the_order_of_features(self, rounding: float) -> bool:
+    @functools.cached_property
+    def _rounding(self) -> float:
+        return UNSEEN * abs(self._change_with_logits(self.y, self.coef))
+
+    def _is_unchanged(self, loss: float) -> bool:
+        return bool(abs(loss - self.value) <= self._rounding)
+
+    def _ignores_the_order_of_features(self) -> bool:
         """It does when a column of coefficients is broadcast against a row of X."""
         X = self.X.copy()
         X[:, 1:-1] = self.X[:, -2:0:-1]  # A bias is at one end or the other.
-        return abs(self._loss(self.coef, X, self.y) - self.value) <= rounding
+        return self._is_unchanged(self._loss(self.coef, X, self.y))
 
-    def _change_with_logits(self, y: np.ndarray) -> float:
+    def _ignores_a_shift(self) -> bool:
+        return self._is_unchanged(self._shifted(np.linspace(-1, 2, N)))
+
+    def _ignores_renumbering(self, order: list[int]) -> bool:
+        """Return whether the loss notices new numbers for the labels, unless the logits follow."""
+        labels = np.array(order, float)[self.y.astype(int)]
+        following = np.roll(self.coef, 1, axis=1)
+        alone, both = (self._loss(coef, self.X, labels) for coef in (self.coef, following))
+        return self._is_unchanged(both) and not self._is_unchanged(alone)
+
+    def _change_with_logits(self, y: np.ndarray, coef: np.ndarray) -> float:
         # Changing X, and not the parameters, leaves a penalty as it is.
-        other = (self.coef, 2 * self.X) if self.has_data else (-2 * self.coef, self.X)
-        return self._loss(*other, y) - self._loss(self.coef, self.X, y)
+        other, X = (coef, 2 * self.X) if self.has_data else (-2 * coef, self.X)
+        return self._loss(other, X, y) - self._loss(coef, self.X, y)
 
     def _shifted(self, shift: np.ndarray) -> float:
         """Return the loss with a number added to each row's logits."""

@@ -10,11 +10,12 @@ import numpy as np
 from jaxlogreg._common.arrays import Array
 from jaxlogreg.checking._calling.roles import is_called
 from jaxlogreg.checking._evidence.layout import ParameterLayout
+from jaxlogreg.checking._evidence.probes import Link
 
 VECTOR: tuple[int, ...] = (-1,)
 COLUMN: tuple[int, ...] = (-1, 1)
 ROW: tuple[int, ...] = (1, -1)
-CLASSES = 3  # Of a softmax.
+CLASSES = 3  # The fewest that tell one model of classes from another.
 NUMBERS = 0.7, 0.3, 0.45, 0.6  # For penalties and the like. 0 and 1 would hide a missing factor.
 
 
@@ -43,7 +44,7 @@ class Form(NamedTuple):
     has a column of ones for it, which the caller's code is not shown.
 
     Attributes:
-        classes: How many logits a row has: 1, or K for a softmax.
+        classes: K, or 1 for two classes that share one logit.
         theta_shape: With K classes, a column or a row stands for one of those for each class.
         y_shape: Likewise, for one-hot labels. Integer classes are flat, unless only a column works.
         raveled: Whether K classes' coefficients come as one vector, as SciPy's optimisers have it.
@@ -54,6 +55,7 @@ class Form(NamedTuple):
     names: tuple[str, ...]
     roles: tuple[str, ...]
     classes: int = 1
+    link: Link = "sigmoid"
     theta_shape: tuple[int, ...] = VECTOR
     y_shape: tuple[int, ...] = VECTOR
     bias_shape: tuple[int, ...] = VECTOR
@@ -69,6 +71,15 @@ class Form(NamedTuple):
         return [role if role in ("X", "y", "dataset") else "" for role in self.roles]
 
     @property
+    def n_logits(self) -> int:
+        """How many a row has."""
+        return self.classes - (self.link == "reference")
+
+    @property
+    def is_flat(self) -> bool:
+        return self.theta_shape == self.y_shape == VECTOR
+
+    @property
     def is_one_hot(self) -> bool:
         return self.classes > 1 and self.container != "integers"
 
@@ -79,17 +90,15 @@ class Form(NamedTuple):
     def coef_shape(self, d: int) -> tuple[int, ...]:
         """Return the shape of a probe's coefficients, the bias among them, for d features."""
         rows = d + (self.bias is not None)
-        return (rows,) if self.classes == 1 else (rows, self.classes)
+        return (rows,) if self.classes == 1 else (rows, self.n_logits)
 
     def parameters(self, coef: np.ndarray) -> Any:
         """Return a probe's coefficients as the caller's code has them."""
-        by_class = self.theta_shape == ROW
         if "bias" not in self.roles or self.bias is None:
-            coef = coef.T if by_class else coef
-            return coef.ravel() if self.raveled else coef
-        theta, bias = np.delete(coef, self.bias, axis=0), coef[self.bias]
+            return self._arranged(coef)
+        theta, bias = self._arranged(np.delete(coef, self.bias, axis=0)), coef[self.bias]
         if self.classes > 1:
-            theta, bias = theta.T if by_class else theta, bias.reshape(self.bias_shape)
+            bias = bias.reshape(self.bias_shape)
         return (bias, theta) if self.bias == 0 else (theta, bias)
 
     def layout(self, d: int) -> ParameterLayout:
@@ -123,7 +132,7 @@ class Form(NamedTuple):
             elif role == "dataset":
                 arguments.append(Dataset(self._coded(y)))
             elif self._is_fixed_bias(place):  # A softmax would ignore one number.
-                biases = np.linspace(-0.4, 0.7, self.classes)
+                biases = np.linspace(-0.4, 0.7, self.n_logits)
                 arguments.append(biases[:, None] if self.transposed else biases)
             else:
                 earlier = sum(r in ("penalty", "number") for r in self.roles[:place])
@@ -133,8 +142,9 @@ class Form(NamedTuple):
         return tuple(arguments)
 
     def describe(self) -> str:
-        def shape(pattern: tuple[int, ...], length: str, by_class: bool = self.classes > 1) -> str:
-            other = "K" if by_class else "1"
+        width = "1" if self.classes == 1 else "K - 1" if self.link == "reference" else "K"
+
+        def shape(pattern: tuple[int, ...], length: str, other: str = width) -> str:
             axes = [length if axis == -1 else other for axis in pattern]
             return f"({length},)" if pattern == VECTOR else f"({', '.join(axes)})"
 
@@ -146,10 +156,10 @@ class Form(NamedTuple):
             "theta": f"coefficients {shape(self.theta_shape, 'd + 1' if inside else 'd')}",
             "logits": f"logits {shape(self.theta_shape, 'n')}",
             "X": "data (d, n)" if self.transposed else "data (n, d)",
-            "y": f"labels {shape(self.y_shape, 'n', self.is_one_hot)} of {labels}",
+            "y": f"labels {shape(self.y_shape, 'n', 'K' if self.is_one_hot else '1')} of {labels}",
             "dataset": f"a data set with labels of {labels}",
             "weights": "row weights",
-            "bias": "bias" if self.classes == 1 else f"bias {self.bias_shape}".replace("-1", "K"),
+            "bias": "bias" if self.classes == 1 else f"bias {shape(self.bias_shape, width, '1')}",
             "classes": "K",
             "rows": "n",
             "columns": "d",
@@ -165,6 +175,10 @@ class Form(NamedTuple):
             return f"loss({text}) with K = {self.classes}"
         return f"loss({text})" + (f" with {self.container}" if self.container != "arrays" else "")
 
+    def _arranged(self, coef: np.ndarray) -> np.ndarray:
+        coef = coef.T if self.theta_shape == ROW else coef
+        return coef.ravel() if self.raveled else coef
+
     def _is_fixed_bias(self, place: int) -> bool:
         is_bias = self.roles[place] == "number" and is_called(self.names[place], "bias")
         return is_bias and self.classes > 1
@@ -172,7 +186,7 @@ class Form(NamedTuple):
     def _labels(self, y: Array) -> Any:
         if not self.is_one_hot:
             return self._contained(self._coded(y), self.y_shape)
-        one_hot = (y[:, None] == np.arange(self.classes)[None]).astype(float)
+        one_hot = self._coded((y[:, None] == np.arange(self.classes)[None]).astype(float))
         return one_hot.T if self.y_shape == ROW else one_hot
 
     def _coded(self, y: Array) -> Array:
@@ -198,7 +212,9 @@ def candidates(names: tuple[str, ...], roles: tuple[str, ...]) -> Iterator[Form]
     plain = Form(names, roles)
     models = [plain._replace(container=c) for c in ("arrays", "matrices", "integers", "lists")]
     codings = ("integers", VECTOR), ("arrays", COLUMN), ("integers", COLUMN)
-    models += [plain._replace(classes=CLASSES, container=c, y_shape=y) for c, y in codings]
+    links: tuple[Link, ...] = "softmax", "reference"
+    for link, (container, y_shape) in itertools.product(links, codings):
+        models += [plain._replace(classes=CLASSES, link=link, container=container, y_shape=y_shape)]
     for model, bias in itertools.product(models, biases):
         yield from layouts(model._replace(bias=bias))
 
@@ -213,7 +229,7 @@ def layouts(form: Form) -> Iterator[Form]:
         biases = [VECTOR, COLUMN] if "bias" in form.roles else flat
     pairs = sorted(itertools.product(thetas, ys), key=lambda pair: pair[0] != pair[1])
     turns = (False, True) if "X" in form.roles else (False,)
-    ravels = turns if form.classes > 1 and "bias" not in form.roles else (False,)
+    ravels = turns if form.classes > 1 else (False,)
     for raveled, (theta, y), transposed, bias in itertools.product(ravels, pairs, turns, biases):
         yield form._replace(
             theta_shape=theta, y_shape=y, bias_shape=bias, transposed=transposed, raveled=raveled

@@ -1,7 +1,9 @@
 """Work out how to call the caller's functions at and around their own arguments."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +11,11 @@ import numpy as np
 
 from jaxlogreg.checking._calling import roles
 from jaxlogreg.checking._calling.binding import Binding, GivenFunctions, bind
-from jaxlogreg.checking._calling.shares import Shares
+from jaxlogreg.checking._calling.shares import Shares, class_axes, unit_sum_axes
 from jaxlogreg.checking._calling.torch_code import has_tensor
 from jaxlogreg.checking._evidence import probes
 from jaxlogreg.checking._evidence.check import NAMES, Case, Check, Code, DoubtError
+from jaxlogreg.checking._evidence.function import call_on_copies
 from jaxlogreg.checking._evidence.layout import ParameterLayout
 
 MOST_PARAMETERS = {1: 100_000, 2: 500}  # By order. The estimates' arrays then stay under 1 GB.
@@ -59,11 +62,12 @@ def names_of(code: Any, count: int) -> tuple[str, ...]:
 
 def understand(
     given: GivenFunctions, at: tuple[Any, ...], argnums: tuple[int, ...] | None
-) -> Check:
-    """Return the check, with the parameters that `argnums`, the names or the shapes point to."""
+) -> list[Check]:
+    """Return the check, with the parameters that `argnums`, the names or the shapes point to.
+
+    After it come those under less likely readings of targets that add up to 1.
+    """
     values, names = probes.in_float64(at), names_of(given.loss, len(at))
-    shares = _shares(values, names)
-    values = tuple(shares[i].given if i in shares else value for i, value in enumerate(values))
     if argnums is not None and max(argnums) >= len(at):
         raise ValueError(f"argnums has {max(argnums)}, but at= has only {len(at)} arguments.")
 
@@ -90,24 +94,51 @@ def understand(
         )
     split, binding = Split(values, names, choices[0]), attempt(choices[0])
     _check_size(split, len(binding.codes) - 1)
+    # Shares that stand alone may be any vector that happens to add up to 1.
+    targets = _targets(values, names)
+    can_move = not set(split.argnums) <= set(targets) and len(binding.codes) == 2
+    moved = [i for i in targets if i in split.argnums and can_move]
+    axes = {i: class_axes(_loss_of(split, binding), values, i) for i in targets}
+    for i in targets:  # A sum that is 1 only to float32's precision would count against the rule.
+        values = (*values[:i], Shares.along(values[i], axes[i][0]).given, *values[i + 1 :])
+    split = split._replace(values=values)
+    return [
+        _check(split, binding, dict(zip(moved, choice, strict=True)))
+        for choice in itertools.product(*(axes[i] for i in moved))
+    ]
+
+
+def _targets(values: tuple[Any, ...], names: tuple[str, ...]) -> list[int]:
+    """Return the places of arguments that add up to 1, unless they are named like parameters."""
+    others = "theta", "bias", "logits", "X"
+    places = [i for i, name in enumerate(names) if not roles.is_called(name, *others)]
+    return [i for i in places if unit_sum_axes(values[i])]
+
+
+def _loss_of(split: Split, binding: Binding) -> Callable[[tuple[Any, ...]], float]:
+    """Return the loss as a function of all its arguments. It is NaN where the code raises."""
+
+    def loss(values: tuple[Any, ...]) -> float:
+        point = split._replace(values=values)
+        with contextlib.suppress(Exception):
+            return float(call_on_copies(binding.codes[0], point.parameters, *point.rest))
+        return np.nan
+
+    return loss
+
+
+def _check(split: Split, binding: Binding, axes: dict[int, int | None]) -> Check:
+    """Return the check in which the targets at these places add up to 1 along these axes."""
+    names, codes, arguments = split.names, binding.codes, split.arguments
     varied = " and ".join(names[i] for i in split.argnums)
     reading = f"loss({', '.join(names)}){binding.note}; derivative in {varied}"
-    codes, arguments = binding.codes, split.arguments
-    moved = {i: shares[i] for i in split.argnums if i in shares}
-    # Shares that stand alone may be any vector that happens to add up to 1.
-    if moved and len(moved) < len(split.argnums) and len(codes) == 2:
+    moved = {i: Shares.along(split.values[i], axis) for i, axis in axes.items() if axis is not None}
+    if moved:
         split, codes, arguments = _keeping_shares(split, codes, moved)
-        targets = " and ".join(names[i] for i in moved)
-        reading += f", with {targets} kept as shares that add up to 1, and checked along such moves"
+    for i, shares in moved.items():
+        reading += f", with {names[i]} kept as shares that add up to 1 along axis {shares.axis}"
     cases = _cases(split, codes)
     return Check(cases, names, split.argnums, arguments, reading, binding.may_hide_slopes)
-
-
-def _shares(values: tuple[Any, ...], names: tuple[str, ...]) -> dict[int, Shares]:
-    """Return the arguments that hold shares, by position, unless named like parameters."""
-    found = {i: Shares.of(value) for i, value in enumerate(values)}
-    others = "theta", "bias", "logits", "X"
-    return {i: s for i, s in found.items() if s and not roles.is_called(names[i], *others)}
 
 
 def _keeping_shares(

@@ -12,17 +12,13 @@ from jaxlogreg.checking._evidence.check import Case, Check, DoubtError
 from jaxlogreg.checking._evidence.layout import ShapeError
 
 
-def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Check]:
-    """Return the check under the likeliest reading, then those of layouts that behave unlike it."""
+def understand(given: GivenFunctions, argnums: tuple[int, ...] | None) -> Attempt:
+    """Return the attempt that settles the arguments' roles and the model."""
     attempts = _attempts(given, argnums)
-    best = max(attempts, key=_merit)
+    best = max(attempts, key=lambda attempt: attempt.merit)
     _require_one_choice(best, attempts)
     _require_a_reading(given, best, attempts)
-    codings = [best.refined()]
-    if best.soundness == Soundness.SOUND and best.form.classes > 1 and not best.form.is_one_hot:
-        codings += [codings[0]._replace(container="arrays")]  # The loss may take either.
-    layouts = [Attempt(given, form) for coding in codings for form in forms.layouts(coding)]
-    return [_check(attempt, _defaults(given, best.form)) for attempt in _likely(layouts)]
+    return best
 
 
 def _attempts(given: GivenFunctions, argnums: tuple[int, ...] | None) -> list[Attempt]:
@@ -63,13 +59,6 @@ def _require_one_choice(best: Attempt, attempts: list[Attempt]) -> None:
         )
 
 
-def _merit(attempt: Attempt) -> tuple[int, ...]:
-    """Return a rank in which the loss settles the model, and the gradient only breaks ties."""
-    soundness, binding = attempt.soundness, attempt.binding
-    of_loss = Soundness.RUNS if soundness == Soundness.PARTLY else soundness
-    return of_loss, binding.fits + binding.is_complete, soundness
-
-
 def _require_a_reading(given: GivenFunctions, best: Attempt, attempts: list[Attempt]) -> None:
     form, error = best.form, best.binding.error
     names = ", ".join(form.names)
@@ -100,29 +89,15 @@ def _require_a_reading(given: GivenFunctions, best: Attempt, attempts: list[Atte
         )
 
 
-def _likely(layouts: list[Attempt]) -> list[Attempt]:
-    """Return the layouts that the code may be meant for, the likeliest first and no two alike."""
-    first = max(layouts, key=lambda attempt: (_merit(attempt), attempt.closeness))
-    likely = [first]
-    for attempt in layouts:
-        shape = attempt.form.theta_shape
-        best = max(other.soundness for other in layouts if other.form.theta_shape == shape)
-        # A loss that broadcasts any labels against such parameters may be at fault itself.
-        is_at_fault = best == Soundness.BROADCASTS and "y" in attempt.form.roles
-        is_meant = attempt.soundness == best and (best == first.soundness or is_at_fault)
-        is_close = attempt.closeness >= first.closeness > 0
-        if is_meant and is_close and attempt is not first and not any(map(attempt.is_like, likely)):
-            likely.append(attempt)
-    return likely
-
-
-def _check(attempt: Attempt, defaults: str) -> Check:
+def as_check(attempt: Attempt) -> Check:
+    """Return the check under one reading, with its probes."""
     form, binding = attempt.form, attempt.binding
     least = form.classes if attempt.needs_every_class() else 1
+    model = form.classes, form.link
     if attempt.has_data:
-        shapes = [(d, probes.synthetic(n, d, form.bias, form.classes)) for n, d in probes.SHAPES]
+        shapes = [(d, probes.synthetic(n, d, form.bias, *model)) for n, d in probes.SHAPES]
     else:
-        shapes = [(n, probes.synthetic_logits(n, form.classes)) for n in probes.ROWS]
+        shapes = [(n, probes.synthetic_logits(n, *model)) for n in probes.ROWS]
     cases = []
     for d, families in shapes:
         laid_out = [
@@ -137,6 +112,7 @@ def _check(attempt: Attempt, defaults: str) -> Check:
             cases.append(Case.of(binding.codes, form.layout(d), None, laid_out))
     needs = ", each among the labels, since the code fails without one" if least > 1 else ""
     varied = " and ".join(form.names[i] for i in form.argnums)
+    defaults = _defaults(attempt.given, form)
     return Check(
         cases,
         form.names,
@@ -144,8 +120,8 @@ def _check(attempt: Attempt, defaults: str) -> Check:
         form.arguments,
         reading=f"{form.describe()}{needs}{defaults}{binding.note}; derivative in {varied}",
         may_hide_slopes=binding.may_hide_slopes,
-        classes=form.classes,
-        mistakes=list(softmax_mistakes.usual(form)) if form.classes > 1 else (),
+        classes=form.n_logits,
+        mistakes=list(softmax_mistakes.usual(form)) if form.n_logits > 2 else (),
     )
 
 

@@ -1,7 +1,7 @@
 """The inputs at which a derivative is examined."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,9 @@ SIZES = 3, 8, 19, 25, 40, 150, 800  # Of the largest entry, as the caller's own 
 MOST_ZEROED = 12  # With more parameters than this, several are set to zero at a time.
 TINY = 1e-14  # The scale of data whose gradient falls under any cut-off in use.
 
+# A sigmoid for each logit; a softmax; or a softmax with one more class, whose logit is 0.
+Link = Literal["sigmoid", "softmax", "reference"]
+
 
 class Probe(NamedTuple):
     """A point at which to examine the derivative.
@@ -29,8 +32,8 @@ class Probe(NamedTuple):
         rest: The function's other arguments.
         unit: For each parameter, a change that should alter the loss noticeably.
         ordinary: Whether the point is typical, so that the slopes there show the terms' sizes.
-        logit: The size of the largest logit, or, if there is no X, of the largest parameter. With K
-            classes it is the largest difference between two logits of a row.
+        logit: The size of the largest logit, or, if there is no X, of the largest parameter. In a
+            softmax it is the largest difference between two logits of a row.
         allowance: A relative gap to overlook, as the trace of an epsilon.
     """
 
@@ -50,12 +53,12 @@ Family = list[Probe]
 """Probes that share X, so that their slopes have terms of the same sizes."""
 
 
-def synthetic(n: int, d: int, bias: int | None, classes: int) -> list[Family]:
+def synthetic(n: int, d: int, bias: int | None, classes: int, link: Link) -> list[Family]:
     """Return probes for functions of (theta, X, y), the simplest first.
 
     Args:
         bias: Where X has one more column, of ones: 0, -1 or nowhere.
-        classes: If more than 1, `theta` and `unit` have a column for each, and are not yet flat.
+        classes: If more than 1, `theta` and `unit` have a column for each logit, and are not flat.
     """
     rng = np.random.default_rng([n, d])
     plain = np.round(rng.uniform(0.2, 2, (n, d)) * rng.choice([-1, 1], (n, d)), 2)
@@ -67,7 +70,7 @@ def synthetic(n: int, d: int, bias: int | None, classes: int) -> list[Family]:
         if bias is not None:
             place = 0 if bias == 0 else d
             X, units = np.insert(X, place, 1, axis=1), np.insert(units, place, 1)
-        return list(_family(rng, X, units, tails, classes))
+        return list(_family(rng, X, units, tails, classes, link))
 
     families = [
         family(plain, np.ones(d), LOGITS if n == 1 else (8, 25, 100, 800)),
@@ -77,10 +80,10 @@ def synthetic(n: int, d: int, bias: int | None, classes: int) -> list[Family]:
     return [*families, family(plain, np.full(d, TINY), ())] if n == d else families
 
 
-def synthetic_logits(n: int, classes: int) -> list[Family]:
+def synthetic_logits(n: int, classes: int, link: Link) -> list[Family]:
     """Return probes for functions of (logits, y), for which X is the identity."""
     tails = LOGITS if n == 1 else (8, 25, 100, 800)
-    return [list(_family(np.random.default_rng(n), np.eye(n), np.ones(n), tails, classes))]
+    return [list(_family(np.random.default_rng(n), np.eye(n), np.ones(n), tails, classes, link))]
 
 
 def _family(
@@ -89,16 +92,21 @@ def _family(
     units: np.ndarray,
     tails: tuple[float, ...],
     classes: int,
+    link: Link,
 ) -> Iterator[Probe]:
     n, d = X.shape
-    shape = (d,) if classes == 1 else (d, classes)
+    columns = classes - (link == "reference")
+    shape = (d,) if classes == 1 else (d, columns)
     scaled, unit = X * units, 1 / (units * np.maximum(np.abs(X).max(axis=0), 1))
     unit = (np.ones(shape).T * unit).T
     mixed = rng.permutation(np.arange(n) % 3 == 0 if classes == 1 else np.arange(n) % classes) * 1.0
     other = (mixed + 1) % max(classes, 2)
 
     def log_odds(theta: np.ndarray) -> np.ndarray:
-        return X @ theta if classes == 1 else np.ptp(X @ theta, axis=1)
+        logits = X @ theta
+        if link == "reference":
+            logits = np.c_[logits, np.zeros(n)]
+        return logits if link == "sigmoid" else np.ptp(logits, axis=1)
 
     def probe(theta: np.ndarray, y: np.ndarray, ordinary: bool = True) -> Probe:
         size = float(np.abs(log_odds(theta)).max())
@@ -107,17 +115,18 @@ def _family(
     def reaching(logit: float) -> np.ndarray:
         theta = rng.uniform(0.3, 1, shape) * rng.choice([-1, 1], shape)
         if n == 1:  # Nothing cancels to 0, and the first class is at one end or the other.
-            lead = 1 if classes == 1 else np.where(np.arange(classes) == 0, 1, -1)
+            lead = 1 if classes == 1 else np.where(np.arange(columns) == 0, 1, -1)
             theta = (np.abs(theta).T * np.sign(X[0] + 0.1)).T * lead
         odds = log_odds(theta)
-        return theta * logit / odds[np.argmax(np.abs(odds))]
+        largest = np.take_along_axis(odds, np.abs(odds).argmax(axis=0, keepdims=True), axis=0)
+        return theta * logit / largest  # Each sigmoid reaches it, so that a clip acts on all.
 
     for logit, y in ((1.5, mixed), (-2.5, other), (1, np.zeros(n)), (2, np.ones(n))):
         yield probe(np.round(reaching(logit), 2), y)
     yield probe(np.zeros(shape), mixed)
     if len(tails) > 1:
         yield probe(np.zeros(shape), other)
-        every_other = np.arange(d * classes).reshape(shape) % 2
+        every_other = np.arange(d * columns).reshape(shape) % 2
         yield probe(np.round(reaching(1), 2) * every_other, mixed)
         for logit in (3e-2, -1e-4, 1e-9):
             yield probe(reaching(logit), mixed)

@@ -10,6 +10,7 @@ from jaxlogreg.checking._evidence.function import Function
 from jaxlogreg.checking._evidence.trial import Finding
 
 SMALL = 1e-4  # The largest cut-off that passes for a rounding of small entries.
+TAILS = "Only in the tails"
 
 
 def describe(findings: list[Finding], derivative: Function, classes: int) -> str | None:
@@ -46,7 +47,7 @@ def _tails(findings: list[Finding]) -> Iterator[str]:
             "a clip, an epsilon or a cut-off that only one of them has" if finite else "an overflow"
         )
         yield (
-            "Only in the tails: the two agree at ordinary logits, and are first seen to part at a "
+            f"{TAILS}: the two agree at ordinary logits, and are first seen to part at a "
             f"logit of size {min(map(largest_logit, findings)):.3g}. Look for {cause}."
         )
 

@@ -14,7 +14,7 @@ from jaxlogreg.checking._verdict.report import Report
 Run = Callable[[Check], Report]
 
 
-class Outcome(NamedTuple):
+class Judged(NamedTuple):
     """The report in one layout, and the layouts that could cast doubt on it."""
 
     attempt: Attempt
@@ -53,22 +53,22 @@ def of_synthetic_inputs(best: Attempt, run: Run) -> tuple[Check, Report]:
     return outcome.check, outcome.report
 
 
-def _in_best_layout(best: Attempt, run: Run) -> Outcome:
+def _in_best_layout(best: Attempt, run: Run) -> Judged:
     """Return the outcome in the first layout in which the derivation holds, or the likeliest."""
     choices = Layouts.of(best)
-    outcomes: list[Outcome] = []
+    outcomes: list[Judged] = []
     for attempt in choices.likely:
         # Layouts that agree at one point are the same function, but only one of them may raise.
         if any(attempt.is_like(o.attempt) and not _has_raised(o.report) for o in outcomes):
             continue
         check = as_check(attempt)
-        outcomes.append(Outcome(attempt, check, run(check), choices.rivals_of(attempt)))
+        outcomes.append(Judged(attempt, check, run(check), choices.rivals_of(attempt)))
         if outcomes[-1].report.right_up_to:
             return outcomes[-1]
     return outcomes[0]
 
 
-def _with_three_classes(two: Outcome, run: Run) -> Outcome:
+def _with_three_classes(two: Judged, run: Run) -> Judged:
     """Return the outcome that stands, once three classes are tried on code that may mean them."""
     attempt = layouts.with_three_classes(two.attempt)
     if attempt is None:
@@ -107,7 +107,7 @@ def _has_raised(report: Report) -> bool:
     return report.counterexample is not None and not report.coordinates
 
 
-def _depends_on_shapes(right: Outcome, other: Check, wrong: Report) -> DoubtError:
+def _depends_on_shapes(right: Judged, other: Check, wrong: Report) -> DoubtError:
     opening = (
         "the verdict depends on the shapes of the arguments. Pass yours: "
         f"check_gradient(loss, gradient, at=({', '.join(other.names)}))."

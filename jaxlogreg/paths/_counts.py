@@ -22,7 +22,9 @@ from jaxlogreg._engine.sources.placement import on_automatic_axes
 from jaxlogreg.errors import DataError, Fault
 
 BLOCK_ENTRIES = 2**20
-DECIMALS = range(2, 7)  # That a table may have rounded its proportions to. float32 keeps the last.
+DECIMALS = range(2, 7)  # That a table may have rounded its proportions to.
+FLOAT_ROUNDINGS = 1e-14, 1e-7
+BY_CHANCE = 1e-3
 
 
 def require_known(weights: object) -> None:
@@ -67,11 +69,17 @@ def _shares(table: Table) -> np.ndarray | None:
 
 
 def _are_of_trials(shares: np.ndarray, trials: np.ndarray) -> bool:
-    """Return whether the shares are whole numbers out of so many, but for their own rounding."""
-    is_rounded = (k for k in DECIMALS if np.allclose(shares, shares.round(k), rtol=0, atol=1e-7))
-    rounding = 0.51 * 10.0 ** -next(is_rounded, DECIMALS[-1])
-    nearest = (shares * trials[:, None]).round() / trials[:, None]
-    return bool((np.abs(shares - nearest) <= rounding).all())
+    """Return whether the shares are whole numbers out of so many, but for their own rounding.
+
+    Out of enough trials any rounded share would be, so that must also be unlikely by chance.
+    """
+    errors = np.abs(shares - (shares * trials[:, None]).round() / trials[:, None]).max(axis=1)
+    distinct = np.unique(np.c_[trials, shares][(shares % 1).any(axis=1)], axis=0)[:, 0]
+    stated = [0.51 * 10.0**-k for k in DECIMALS if np.allclose(shares, shares.round(k), 0, 1e-7)]
+    return any(
+        errors.max() <= rounding and np.minimum(2 * rounding * distinct, 1).prod() < BY_CHANCE
+        for rounding in (*FLOAT_ROUNDINGS, *stated[:1])
+    )
 
 
 def _by_outcome(table: Table, shares: np.ndarray, trials: np.ndarray) -> tuple[Table, np.ndarray]:
@@ -109,8 +117,9 @@ def _predictors(table: Table) -> Iterator[Any]:
     columns = [np.zeros(len(frame))]
     for name in frame.all_names:
         with suppress(DataError):  # A column of lists has no levels.
-            if name not in taken and not is_index_name(name):
-                columns.append(numbered(frame.raw(name)))
+            is_weight = np.array_equal(values := frame.raw(name), table.rows.weight)
+            if not (name in taken or is_weight or is_index_name(name)):
+                columns.append(numbered(values))
     yield np.column_stack(columns)
 
 

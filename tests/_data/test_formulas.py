@@ -181,6 +181,7 @@ def test_the_offset_argument_is_added_unless_it_repeats_the_formula(table):
         return tables.read(table, PerRow(formula, offset=given), Reading()).rows.offset
 
     np.testing.assert_allclose(offset("y ~ a + offset(z)", "x"), table.z + table.x)
+    np.testing.assert_allclose(offset("y ~ a + offset(z) + offset((z))", "x"), table.z + table.x)
     with pytest.raises(ValueError, match=r"offset repeats the formula's offset\(z\)"):
         offset("y ~ a + offset(x) + offset(z)", "z")
     with pytest.raises(ValueError, match="count twice"):

@@ -56,6 +56,7 @@ class Node(NamedTuple):
         return tuple(
             (node.kind, float(node.value) if node.kind == "number" else node.value, len(node.args))
             for node in self.walk()
+            if node.kind != "("
         )
 
     def is_call(self, *functions: str) -> bool:

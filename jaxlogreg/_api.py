@@ -10,6 +10,7 @@ from jaxlogreg.errors import (
     ConvergenceWarning,
     DataError,
     SeparationError,
+    SlowFitWarning,
     Status,
     UnseenLevelWarning,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "Predictions",
     "Report",
     "SeparationError",
+    "SlowFitWarning",
     "Standardized",
     "Status",
     "Stream",

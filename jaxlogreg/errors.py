@@ -13,6 +13,7 @@ __all__ = [
     "ConvergenceWarning",
     "DataError",
     "SeparationError",
+    "SlowFitWarning",
     "Status",
     "UnseenLevelWarning",
 ]
@@ -53,7 +54,7 @@ _MESSAGES = {
     Status.MAX_ITER: "The iterations ran out before the optimum was reached. Raise max_iter.",
     Status.SEPARATED: (
         "The classes are separated, so no finite optimum exists. Pass l2= to penalise the "
-        "coefficients or, in an ordinary call, firth=True."
+        "coefficients or, in an eager call, firth=True."
     ),
     Status.SINGULAR: (
         "The objective is flat in some direction, to within rounding, so the data do not "
@@ -70,7 +71,7 @@ _MESSAGES = {
         "mode on, with jax.config.update('jax_enable_x64', True). If some columns lie far from 0, "
         "centring them may be enough."
     ),
-    Status.NOT_FINITE: "An input has a NaN or an infinity. An ordinary call says where.",
+    Status.NOT_FINITE: "An input has a NaN or an infinity. An eager call says where.",
     Status.BAD_LABEL: (
         "Under a transform, y must lie between 0 and 1; or number the classes from 0, with "
         "n_classes; or have a column for each class, and rows that add up to 1. Recode it."
@@ -170,20 +171,23 @@ class SeparationError(ValueError):
 
     Attributes:
         columns: Names of the columns whose estimate is infinite; "intercept" may be among them.
+            For a large problem they may be only those of one separating direction.
     """
 
-    def __init__(self, columns: Sequence[str], fault: Fault) -> None:
-        self.columns, self.fault = tuple(columns), fault
-        super().__init__(self.columns, fault)
+    def __init__(self, columns: Sequence[str], fault: Fault, remedy_first: bool = False) -> None:
+        self.columns, self.fault, self._remedy_first = tuple(columns), fault, remedy_first
+        super().__init__(self.columns, fault, remedy_first)
 
     def advise(self, remedy: str) -> None:
         """Replace the remedy, for a caller that takes other options than `fit` does."""
         self.fault = self.fault._replace(remedy=remedy)
-        self.args = self.columns, self.fault
+        self.args = self.columns, self.fault, self._remedy_first
 
     def text(self, shell: bool) -> str:
         """Return the message, with the remedy in flags if it is for a `shell`."""
-        return self.fault.text({}, in_row, shell)
+        if not self._remedy_first:
+            return self.fault.text({}, in_row, shell)
+        return f"{(shell and self.fault.shell_remedy) or self.fault.remedy} {self.fault.problem}."
 
     def __str__(self) -> str:
         return self.text(shell=False)
@@ -195,6 +199,10 @@ class ConvergenceError(RuntimeError):
 
 class ConvergenceWarning(UserWarning):
     """The caller's own `max_iter` or optimizer stopped short of the optimum."""
+
+
+class SlowFitWarning(UserWarning):
+    """An unpenalised fit has minutes of work ahead, which an `l2` would spare it."""
 
 
 class UnseenLevelWarning(UserWarning):

@@ -15,17 +15,17 @@ from jax.custom_batching import custom_vmap
 from scipy.linalg import blas, lapack
 
 from jaxlogreg._common.arrays import Array, has_tracer, identity, namespace
-from jaxlogreg._common.lanes import lane_by_lane, over_lanes
+from jaxlogreg._common.batching import one_by_one, over_members
 
 
 def _solver(solve: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """As `lane_by_lane`, but lanes that share the matrix become columns of one right-hand side."""
+    """As `one_by_one`, but lanes that share the matrix become columns of one right-hand side."""
     traced = custom_vmap(solve)
 
     @traced.def_vmap
     def _(lanes: int, batched: list[bool], matrix: Array, right: Array) -> tuple[Array, bool]:
         if batched[0]:
-            return over_lanes(traced, solve, batched, (matrix, right))
+            return over_members(traced, solve, batched, (matrix, right))
         columns = right.swapaxes(0, 1)
         solved = traced(matrix, columns.reshape(len(matrix), -1))
         return solved.reshape(columns.shape).swapaxes(0, 1), True
@@ -37,7 +37,7 @@ _cholesky_solve = _solver(lambda lower, right: jax.scipy.linalg.cho_solve((lower
 _upper_solve = _solver(lambda upper, right: jax.scipy.linalg.solve_triangular(upper, right))
 
 
-@lane_by_lane
+@one_by_one
 def cholesky(matrix: Array) -> Array:
     """Return the lower Cholesky factor, or NaNs if the matrix is not positive definite."""
     if has_tracer(matrix):
@@ -70,7 +70,7 @@ def triangular_solve(upper: Array, right: Array) -> Array:
     return lapack.dtrtrs(upper, right)[0]
 
 
-@lane_by_lane
+@one_by_one
 def triangle(matrix: Array) -> Array:
     """Return the square, upper triangular R with R'R = matrix' matrix, without squaring it."""
     xp = namespace(matrix)
@@ -78,7 +78,7 @@ def triangle(matrix: Array) -> Array:
     return xp.pad(R, ((0, R.shape[1] - len(R)), (0, 0)))
 
 
-@lane_by_lane
+@one_by_one
 def qr(matrix: Array) -> tuple[Array, Array]:
     Q, R = namespace(matrix).linalg.qr(matrix)
     return Q, R

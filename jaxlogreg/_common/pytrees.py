@@ -1,11 +1,16 @@
 """The base of the engine's interchangeable parts: queries, likelihoods and penalties."""
 
 import dataclasses
+import functools
 from abc import ABC
 from collections.abc import Iterable
-from typing import dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
+
+from jaxlogreg._common.arrays import has_tracer
+
+Value = TypeVar("Value")
 
 STATIC = {"static": True}
 """The metadata of a field that is no leaf. Changing it compiles anew."""
@@ -33,3 +38,18 @@ class Frozen(ABC):  # noqa: B024
             return cls(**dict(zip(static + leaves, (*structure[1:], *values), strict=True)))
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+class cached(functools.cached_property[Value]):
+    """A property that is worked out once, unless a tracer would then outlive its trace."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        value = self.func(instance)
+        if not has_tracer(value):
+            instance.__dict__[self.attrname] = value
+        return value

@@ -78,6 +78,7 @@ def for_fit(data: Table | Census, how: Reading, target: Target, across_hosts: bo
     if across_hosts:
         _require_shareable(data)
     parts = _parts(data, target.has_classes)
+    has_weight = any(part.labels.counted.any() for part in parts)
     if across_hosts:
         types = _Part, Columns, Formula, Factor, Term, LabelSummary
         parts = [part for own in processes.exchange("data", parts, types=types) for part in own]
@@ -101,7 +102,7 @@ def for_fit(data: Table | Census, how: Reading, target: Target, across_hosts: bo
     pooled: Callable[[Array], Array] = _over_hosts if across_hosts else np.asarray
     rows = by_class.weighted(rows, likelihood, classes, target.class_weight, pooled)
     return Data(
-        source=processes.AcrossHosts(rows) if across_hosts else rows,
+        source=processes.AcrossHosts.of(rows, has_weight) if across_hosts else rows,
         columns=columns,
         classes=classes,
         likelihood=likelihood,

@@ -21,7 +21,7 @@ from jaxlogreg._engine.sources.fingerprint import fingerprint, label_numbers
 from jaxlogreg._engine.sources.host import Host
 from jaxlogreg._engine.sources.sample import PILOT, Reservoir, Sample
 from jaxlogreg._engine.sources.source import Source
-from jaxlogreg._engine.sources.stream import Batch, Streamed
+from jaxlogreg._engine.sources.stream import LabelledRows, Streamed
 from jaxlogreg.errors import DataError
 
 ONE_TABLE = "missing='drop' is for one table in memory. Drop the rows from each part yourself."
@@ -163,9 +163,9 @@ class Census:
         def encoded(rows: Rows) -> Rows:
             return rows._replace(y=encode(rows.y, rows.weight))
 
-        def labelled(table: Table) -> Batch:
+        def labelled(table: Table) -> LabelledRows:
             self._require_alike(table)
-            return Batch(encoded(table.rows), label_numbers(table.rows.y))
+            return LabelledRows(encoded(table.rows), label_numbers(table.rows.y))
 
         if isinstance(self._stream, _OfSource):
             return self._stream.source.mapped(encoded)

@@ -46,13 +46,13 @@ class Shape(NamedTuple):
         pairs = 10 * self.n_stored * (self.n_stored / self.n_rows + 3) + 2 * self.n_columns**2
         return (10 * CALLS + pairs * ENTRY) * n_logits * (n_logits + 1) / 2
 
-    def exact_step(self) -> float:
-        """Return the cost of a step of Newton's method, in float64 on all the rows."""
+    def cholesky_step(self) -> float:
+        """Return the cost of a step of Newton-Cholesky, in float64 on all the rows."""
         return (
             2.5 * (self.gram(self.n_rows, self.n_logits) + factor(self.size)) + 2 * self.product()
         )
 
-    def span(self) -> float:
+    def row_space(self) -> float:
         """Return the cost of an orthonormal basis of the rows, in float64."""
         return 4 * self.n_columns * self.n_rows**2 * 2 * LAPACK_FLOP
 

@@ -1,100 +1,72 @@
-"""Every choice that changes a fit's speed and not its answer.
+"""The choices that are made before the first step. They change a fit's speed, and not its answer.
 
-Before the loop, `choose` picks the coordinates, the samples and the precisions. Within it, a rung
-of curvature is bought once the steps since the last purchase have cost as much as it does, if the
-steps to come would too. A compiled loop cannot change its rung, so there the shapes pick one.
+`choose` picks the coordinates, the sample and the precisions, from the shapes alone.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace
 from jaxlogreg._engine import costs
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Traits
 
 # Limits of memory.
 MOST_PARAMETERS = 10_000  # A Hessian of this size takes 800 MB, and minutes to form.
-MOST_RUNG_ENTRIES = 2**27  # In the matrices of any rung below Newton's method: 512 MiB.
+MOST_ENTRIES = 2**27  # In the Gram matrices of a preconditioner: 512 MiB.
 MOST_KEPT_LOGITS = 2**24  # The rows' Hessians are kept if they are so few, or far fewer than X.
-MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it needs more.
 MOST_UNPENALISED = 2500  # Columns of a wide fit that are searched for aliases: a few seconds.
 
-# What each thing is worth, in steps of conjugate gradients.
-FIRST_BUDGET = 4  # For the first rung.
-MOST_BURDEN = 4  # That applying a rung may add to each step.
-EXACT_STEP_WORTH = 8  # An inexact step makes about so many, with its share of the set-up.
-GAIN = 1.5  # A rung is taken to spare one in so many of the steps to come.
-FIRST_PRODUCTS = 10
-SPAN_WORTH = 30
-WIDE = 10  # With fewer columns to a row, a path gains as much by fits that go side by side.
-COMPILED_WORTH = 50  # Of a Gram matrix, or a twentieth of a span, where no rung can follow it.
-SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting samples repays only a dearer pass than this.
+# What each thing is worth, in products with the Hessian.
+FIRST_BUDGET = 4  # The first preconditioner.
+COMPILED_BUDGET = 50  # The same where passes are compiled, and a second one would be too.
+CG_STEP_WORTH = 8  # A step makes about so many, with its share of the set-up.
+ROW_SPACE_WORTH = 30
+SAMPLE_COST = 8 * costs.CALLS  # Drawing and fitting a sample repays only a dearer pass than this.
 
-LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
+WIDE = 10  # With fewer columns to a row, a path gains as much from a batch as from the row space.
 FEW_PARAMETERS = 256  # A compiled fit of so few forms their Hessian, and so finds every alias.
-
-ALWAYS_WHITENED = 100  # Columns of a compiled fit: that is quicker than compiling a test of need.
+FEW_COLUMNS = 200  # A working set would soon hold them all.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
-
-NEWTON_STEPS = 10  # About as many as Newton's method would take.
-RIGOUR, MOST_RIGOUR = 0.7, 30  # A factor for each step beyond those, and the most such factors.
-STALE = 1e-3  # Curvature that was bought at a larger relative gap has changed since.
-SAMPLE_TOL = 1e-5  # The optimum of a sample, or of too few columns, is further off than this.
+ROUGH_TOL = 1e-5  # The optimum of a sample, or of too few columns, is further off than this.
 LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
 MOSTLY_FULL = 0.25  # Then a dense copy takes about as much room as a sparse fit's own copies.
 
-# Working sets of columns.
-FEW_COLUMNS = 200  # A working set would soon hold them all.
-LEAST_ADDED = 100  # So few cost less than the pass over all that another round needs.
-RUNNER_UP = 0.9  # A column pulled by this share of its l1 may well be wanted once others move.
-MOST_COPIED = 1 / 3  # Of the columns of a large X: with their float32 copy, half its size.
-
-# The fits of a path. Some are anchors, which are fitted roughly so that the others start between.
-LANES = 32  # More gain nothing in a matrix product, and differ more in their working sets.
-LEAST_LANES = 8  # Fewer are as quick one at a time.
-ANCHOR_SPACING = 8  # The penalty of an automatic grid falls by a third.
-ANCHOR_LANES = 12  # So few cost a pass little more than one does.
-MOST_ANCHORS = 4  # Fitted at once. A further one would start too far from its optimum.
-ANCHOR_TOL = 1e-4  # Less than what interpolating between them loses.
-# Newton needs about 30 steps to recognise separation, and 2.3 more for each power of ten in an
-# outlier. An ordinary fit takes fewer than 10.
+NEWTON_STEPS = 10  # About as many as Newton's method takes.
+HESSIANS = 4  # Newton-CG builds about two, and its steps cost as much again.
+# Newton's method takes about 30 steps to show separation, and 2.3 for each decade of an outlier.
 MOST_STEPS = 200
 
-RungName = Literal["diagonal", "shared", "each", "whole"]
-RUNG_WORDS = {
+Kind = Literal["diagonal", "shared", "each", "whole"]
+KINDS = {
     "diagonal": "the Hessian's diagonal",
     "shared": "one Gram matrix for all logits",
     "each": "a Gram matrix for each logit",
     "whole": "the whole Hessian",
 }
-Precision = Literal["search", "mixed", "full", "exact"]
-"""All in float32; only the products in float32; all in the point's own type; Newton's method."""
+Stage = Literal["float32", "mixed", "full", "cholesky"]
+"""Newton-CG in float32, with only its products in float32, or in full; or Newton-Cholesky."""
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Offer:
-    """A rung of curvature, and its price in steps of conjugate gradients.
+class Specification:
+    """A preconditioner that could be built. Its costs are in products with the Hessian.
 
     Attributes:
         rows: How many to draw.
-        burden: What applying it adds to each of those steps.
-        missed: The share of rows in which a column may well not be 0, and yet be 0 in all drawn.
-        is_trusted: Whether it is so near the Hessian that its own step needs no correction.
+        is_sampled: Whether that is fewer than all.
+        is_trusted: Whether it is so near the Hessian that its own step needs no products.
     """
 
-    rung: RungName
-    rows: int
-    cost: float
-    burden: float = 0
-    missed: float = 0
+    kind: Kind
+    rows: int = 0
+    cost: float = 0
+    cost_to_apply: float = 0
+    is_sampled: bool = False
     is_trusted: bool = False
 
 
@@ -103,7 +75,7 @@ class Request(NamedTuple):
 
     Attributes:
         solver: "auto", "newton" or "lbfgs"; or "optimizer" for the caller's own.
-        has_l1: Whether the kinks are known to be more than bounds, so that most may be held at 0.
+        has_l1: Whether the penalty is known to be more than bounds, so that most may be held at 0.
         one_l2: Whether every column has the same l2, which may be 0.
         n_unpenalised: Columns that nothing keeps finite; None if that is traced, and taken as few.
         has_limit: Whether the caller may stop at any step, so that each must be judged in float64.
@@ -113,7 +85,7 @@ class Request(NamedTuple):
     """
 
     solver: str = "auto"
-    has_kinks: bool = False
+    is_nonsmooth: bool = False
     has_l1: bool = False
     one_l2: bool = False
     n_unpenalised: int | None = 0
@@ -128,73 +100,138 @@ class Plan(NamedTuple):
     """How to fit.
 
     Attributes:
-        coordinates: "conditioned" decorrelates the columns if need be, and "scaled" never does.
+        coordinates: "conditioned" whitens the columns if need be, and "scaled" never does.
             "reconditioned" whitens the Hessian where the last run ended, and "kept" takes that
-            run's. In the rows' "span" or, with no penalty, their "rank", `shape` is that there.
-        precisions: The loop runs in each in turn, until one has proved the optimum.
+            run's. In the "row space" or, with no penalty, its "rank", `shape` is that there.
+        stages: They run in turn, until one has proved the optimum.
         needs_hessian: Whether only the whole Hessian may prove that the optimum is finite.
-        samples: The rows in the coarse and in the fine sample, if any are drawn.
-        offer: The one rung of a compiled loop; None where it climbs.
-        in_lanes: Whether the logits are separate fits.
-        by_own_curvature: See `Exact`.
+        sample_rows: The size of the sample that preconditioners are built from, if one is drawn.
+        starts_on_sample: Whether the fit starts from that sample's optimum.
+        is_rough: Whether the run only finds a start, and so proves nothing.
+        is_batch: Whether the logits are separate fits.
+        by_own_curvature: Judge each coordinate's curvature by itself, however small beside the
+            objective. That is sound only once separation has been ruled out.
     """
 
     shape: Shape
     traits: Traits
     request: Request
-    coordinates: Literal["conditioned", "scaled", "reconditioned", "kept", "span", "rank"]
-    precisions: tuple[Precision, ...]
+    coordinates: Literal["conditioned", "scaled", "reconditioned", "kept", "row space", "rank"]
+    stages: tuple[Stage, ...] = ()
     needs_hessian: bool = False
-    samples: tuple[int, int] | None = None
-    offer: Offer | None = None
+    sample_rows: int | None = None
+    starts_on_sample: bool = False
     working_sets: bool = False
-    in_lanes: bool = False
+    is_rough: bool = False
+    is_batch: bool = False
     by_own_curvature: bool = False
     steps: int = MOST_STEPS
 
     @property
-    def is_exact(self) -> bool:
-        return self.precisions == ("exact",)
+    def is_cholesky(self) -> bool:
+        return self.stages == ("cholesky",)
+
+    @property
+    def may_factor(self) -> bool:
+        """Whether there is room for the whole Hessian."""
+        return self.shape.size <= MOST_PARAMETERS and not self.is_batch
 
     @property
     def forms_hessian(self) -> bool:
-        return (
-            self.is_exact
-            or self.needs_hessian
-            or (self.offer is not None and self.offer.rung == "whole")
-        )
+        """Whether the whole Hessian is sure to be formed."""
+        is_first_choice = self.traits.compiled and not self.working_sets and self.affords_whole
+        return self.is_cholesky or self.needs_hessian or is_first_choice
 
     @property
-    def hands_on_curvature(self) -> bool:
-        """Whether the one run ends with curvature that can serve the derivatives."""
-        request = self.request
-        return request.transformed and not request.has_limit and request.solver != "optimizer"
+    def affords_whole(self) -> bool:
+        """Whether the whole Hessian is the preconditioner to choose beforehand."""
+        shape = self.shape
+        if self.needs_hessian or shape.size <= FEW_PARAMETERS:
+            return True
+        rows = min(shape.n_rows, ROWS_PER_PARAMETER * shape.size)
+        cost = shape.gram(rows, shape.n_logits) + costs.factor(shape.size)
+        return cost <= FIRST_BUDGET * shape.product()
+
+    @property
+    def rows_at_hand(self) -> int:
+        """How many a preconditioner can be built from."""
+        return min(self.sample_rows or self.shape.n_rows, self.shape.n_rows)
+
+    @property
+    def first_budget(self) -> float:
+        """What the first preconditioner may cost."""
+        if not self.traits.compiled:
+            return FIRST_BUDGET
+        return max(self.fixed_preconditioner.cost, FIRST_BUDGET)
+
+    @property
+    def fixed_preconditioner(self) -> Specification:
+        """The one to choose if no other can follow it."""
+        p, rows = self.shape.n_columns + 1, self.rows_at_hand
+        if self.affords_whole:
+            return self.specification("whole", rows, p)
+        shared = self.specification("shared", rows, p)
+        if shared.cost <= COMPILED_BUDGET and p**2 <= MOST_ENTRIES // 8:
+            return shared  # Real features are correlated, and repay so much.
+        return self.specification("diagonal", rows, p)
 
     @property
     def keeps_hessians(self) -> bool:
         """Whether to keep the rows' Hessians, so that a product need not work them out again."""
         n, d, K, stored = self.shape
-        if not (self.traits.resident and self.request.can_keep):
+        if not self.request.can_keep:
             return False
-        if self.samples is not None and (self.forms_hessian or self.precisions[0] == "full"):
-            return self.precisions[0] == "search" and self.offer is None
+        if self.sample_rows and self.request.transformed:
+            return False
         return n * K <= MOST_KEPT_LOGITS or (d >= 16 * K and stored is None)
+
+    @property
+    def keeps_sample_hessians(self) -> bool:
+        """The same, for the rows that a preconditioner is built from."""
+        return self.request.can_keep if self.sample_rows else self.keeps_hessians
+
+    def specification(self, kind: Kind, rows: int, width: float) -> Specification:
+        """Return a preconditioner's, given about how many columns are in each logit's free set."""
+        shape, K = self.shape, self.shape.n_logits
+        inverses, to_apply = K * costs.inverse(width), K * costs.application(width)
+        if kind == "whole":
+            cost = 2 * costs.CALLS + shape.gram(rows, K) + costs.factor(shape.size)
+            to_apply = costs.application(shape.size)
+        elif kind == "each":
+            cost = shape.diagonal(rows) + K * shape.gram(rows) + inverses
+        elif kind == "shared":
+            if not self.request.is_nonsmooth:
+                inverses, to_apply = costs.inverse(width), costs.application(width, K)
+            cost = shape.diagonal(rows) + shape.gram(rows) + inverses
+        else:
+            cost, to_apply = shape.diagonal(rows), 0
+        enough = min(shape.n_rows, 5 * ROWS_PER_PARAMETER * shape.n_columns)
+        is_sampled, is_trusted = rows < shape.n_rows, kind == "whole" and rows >= enough
+        product = shape.product()
+        return Specification(kind, rows, cost / product, to_apply / product, is_sampled, is_trusted)
+
+    def seconds_of(self, stage: Stage) -> float:
+        """Return about how long a stage that needs the whole Hessian will take."""
+        if stage == "cholesky":
+            return NEWTON_STEPS * self.shape.cholesky_step()
+        whole = self.specification("whole", self.rows_at_hand, self.shape.n_columns + 1)
+        return HESSIANS * whole.cost * self.shape.product()
 
     def continued(self) -> "Plan":
         """Return the plan for going on from where a run of this one ended."""
         return self._replace(coordinates="kept")
 
-    def describe(self, offer: Offer | None, passes: int | None) -> str:
-        """Return in a line what was bought, given the last rung below Newton's method."""
-        words = ["Newton's method, with the whole Hessian at every step"]
-        if offer is not None:
-            rows = f" from {offer.rows:,} rows" if offer.missed else ""
-            words = [f"Newton steps by conjugate gradients, around {RUNG_WORDS[offer.rung]}{rows}"]
+    def describe(self, preconditioner: Specification | None, passes: int | None) -> str:
+        """Return the method in a line, given the last preconditioner if it was Newton-CG."""
+        words = ["Newton-Cholesky, with the whole Hessian at every step"]
+        if preconditioner is not None:
+            rows = f" from {preconditioner.rows:,} rows" if preconditioner.is_sampled else ""
+            words = [f"Newton-CG, preconditioned by {KINDS[preconditioner.kind]}{rows}"]
         features = {
-            "with samples": self.samples is not None,
+            "with a sample": self.sample_rows is not None,
             "on working sets of columns": self.working_sets,
-            "in the span of the rows": self.coordinates in ("span", "rank"),
-            "beside other penalties": self.in_lanes,
+            "in the row space": self.coordinates in ("row space", "rank"),
+            "in a batch of fits": self.is_batch,
         }
         words += [feature for feature, applies in features.items() if applies]
         return ", ".join(words) + ("" if passes is None else f"; {passes:,} passes")
@@ -208,15 +245,15 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
     """
     n, d, K, _ = shape
     unpenalised, inner = request.n_unpenalised or 0, shape._replace(n_columns=n)
-    if _has_span(shape, traits, request):
-        worth = 20 * COMPILED_WORTH if request.transformed else SPAN_WORTH
+    if _has_row_space(shape, traits, request):
+        worth = 20 * COMPILED_BUDGET if request.transformed else ROW_SPACE_WORTH
         worth *= request.n_fits if d >= WIDE * n else 1
-        if not unpenalised and shape.span() <= worth * shape.product():
-            return within(Plan(inner, traits, request, "span", ()), inner)
+        if not unpenalised and shape.row_space() <= worth * shape.product():
+            return within(Plan(inner, traits, request, "row space"), inner)
         if unpenalised and n * K <= MOST_PARAMETERS and not request.transformed:
             # A few steps give the search for a separating direction its first guess.
-            return Plan(inner, traits, request, "rank", ("exact",), True, steps=12)
-    most = MOST_UNPENALISED if request.has_kinks else min(d // 4, MOST_UNPENALISED)
+            return Plan(inner, traits, request, "rank", ("cholesky",), True, steps=12)
+    most = MOST_UNPENALISED if request.is_nonsmooth else min(d // 4, MOST_UNPENALISED)
     is_only_watched = request.solver == "optimizer" and shape.size > MOST_UNPENALISED
     needs_hessian = request.firth or (unpenalised > most and not is_only_watched)
     if needs_hessian and shape.size > MOST_PARAMETERS:
@@ -225,347 +262,134 @@ def choose(shape: Shape, traits: Traits, request: Request) -> Plan:
             f"{MOST_PARAMETERS:,}. There is no such limit if all but a few columns have a "
             "penalty: pass l2 or l1."
         )
-    plan = Plan(shape, traits, request, "scaled", (), needs_hessian)
-    plan = plan._replace(samples=_samples(plan))
-    in_memory = traits.resident and not traits.traceable
+    plan = Plan(shape, traits, request, "scaled", needs_hessian=needs_hessian)
+    in_memory = traits.resident and not traits.compiled
     if request.has_l1 and in_memory and d > FEW_COLUMNS and not needs_hessian:
-        return plan._replace(
-            precisions=("full",), working_sets=True, samples=None, steps=10 * MOST_STEPS
-        )
-    plan = _with_loop(plan)
-    is_small = plan.samples is not None and shape.size <= FEW_PARAMETERS
+        return plan._replace(stages=("full",), working_sets=True, steps=10 * MOST_STEPS)
+    plan = _with_stages(_with_sample(plan))
+    is_small = plan.sample_rows is not None and shape.size <= FEW_PARAMETERS
     if (plan.forms_hessian or is_small) and not traits.sparse:
-        return _with_loop(plan._replace(coordinates="conditioned"))
+        return _with_stages(plan._replace(coordinates="conditioned"))
     return plan
 
 
 def within(plan: Plan, shape: Shape, is_rough: bool = False) -> Plan:
     """Return the plan for some rows or columns. If it `is_rough`, it only finds a start."""
-    part = _with_loop(
-        plan._replace(shape=shape, samples=None, working_sets=False, steps=MOST_STEPS), True
-    )
-    if is_rough and "mixed" in part.precisions:
-        return part._replace(precisions=("search",))
-    return part._replace(precisions=part.precisions[:1]) if is_rough else part
+    part = plan._replace(shape=shape, sample_rows=None, starts_on_sample=False, working_sets=False)
+    part = _with_stages(part._replace(steps=MOST_STEPS), is_part=True)
+    return rough(part) if is_rough else part
+
+
+def rough(plan: Plan) -> Plan:
+    """Return the plan's quickest stage alone, which is not to prove anything."""
+    first: Stage = "float32" if plan.stages[0] == "mixed" else plan.stages[0]
+    return plan._replace(stages=(first,), is_rough=True, needs_hessian=False)
 
 
 def on_sample(plan: Plan, n_rows: int) -> Plan:
-    """Return the plan that finds a start from a sample, which is in this process's memory."""
-    own = plan._replace(
-        traits=Traits(), request=plan.request._replace(solver="auto", has_limit=False)
-    )
+    """Return the plan that finds a start from the sample."""
+    request = plan.request._replace(solver="auto", has_limit=False)
+    own = plan._replace(request=request, traits=plan.traits._replace(resident=True))
     # A sample can be separated when the table is not, and then the steps must be cut short.
     return within(own, plan.shape._replace(n_rows=n_rows), is_rough=True)._replace(steps=12)
 
 
-def precisions(plan: Plan, is_mixed: bool) -> tuple[Precision, ...]:
-    """Mixed columns are too hard for float32, and on the host make a pass as dear as a Hessian."""
-    if is_mixed and plan.traits.traceable and plan.samples is None:
-        return tuple(each for each in plan.precisions if each in ("full", "exact"))
-    return ("exact",) if is_mixed else plan.precisions
+def without_hessian(plan: Plan) -> Plan:
+    """Return a rough plan of Newton-CG, even for a fit that needs the whole Hessian in the end."""
+    request = plan.request._replace(solver="lbfgs", has_limit=False)
+    return rough(_with_stages(plan._replace(request=request, needs_hessian=False)))
+
+
+def in_batch(plan: Plan, n_members: int, is_rough: bool) -> Plan:
+    """Return the plan of binary fits that are the logits of one likelihood."""
+    shape = plan.shape._replace(n_logits=n_members)
+    batch = within(plan._replace(is_batch=True), shape, is_rough)
+    return batch._replace(working_sets=plan.working_sets, steps=plan.steps)
 
 
 def fallbacks(plan: Plan) -> Iterator[Plan]:
-    """Yield what an ordinary call tries in turn while it fails, and the classes are not separated.
+    """Yield what an eager call tries in turn while it fails, and the classes are not separated.
 
-    All are Newton's method. Better coordinates resolve an optimum that rests on a few rows, on a
+    All are Newton-Cholesky. Better coordinates resolve an optimum that rests on a few rows, on a
     very weak penalty, or on a class with almost no curvature in some column.
     """
-    if plan.shape.size > MOST_PARAMETERS:
+    if not plan.may_factor:
         return
-    exact = plan._replace(precisions=("exact",), working_sets=False, offer=None, steps=MOST_STEPS)
-    if plan.coordinates in ("scaled", "kept") and plan.precisions[-1] != "exact":
+    exact = plan._replace(stages=("cholesky",), working_sets=False, steps=MOST_STEPS)
+    if plan.coordinates in ("scaled", "kept") and plan.stages[-1] != "cholesky":
         yield exact._replace(coordinates="scaled" if plan.traits.sparse else "conditioned")
-    if plan.shape.n_logits > 1 and not (plan.request.has_kinks or plan.traits.traceable):
+    if plan.shape.n_logits > 1 and not plan.request.is_nonsmooth:
         yield exact._replace(coordinates="kept", by_own_curvature=True)
     for _ in range(3):
         yield exact._replace(coordinates="reconditioned", steps=2 * MOST_STEPS)
 
 
-def lanes(plan: Plan, n_fits: int) -> int:
-    """Return how many of a path's fits to make side by side, so that they share each read of X."""
-    is_plain = plan.shape.n_logits == 1 and plan.request.n_unpenalised == 0
-    is_plain &= not plan.traits.traceable and plan.samples is None and plan.coordinates != "span"
-    return LANES if is_plain and n_fits >= LEAST_LANES else 1
-
-
-def anchors(n_penalties: int, n_sets: int) -> list[np.ndarray]:
-    """Return the positions of a path's anchors, in the groups that are fitted side by side."""
-    positions = np.unique(np.r_[0:n_penalties:ANCHOR_SPACING, n_penalties - 1])
-    size = min(max(ANCHOR_LANES // n_sets, 1), MOST_ANCHORS)
-    return [positions[first : first + size] for first in range(0, len(positions), size)]
-
-
-def working_set(plan: Plan, pull: np.ndarray) -> np.ndarray:
-    """Return the next one, given each column's slope over its l1, or infinity if it must stay."""
-    n, d, _, _ = plan.shape
-    kept = int(np.count_nonzero(pull == np.inf))
-    # At most double the set, so that it stays near the size that is needed.
-    count = min(int(np.count_nonzero(pull > RUNNER_UP)), kept + max(kept, LEAST_ADDED))
-    most = MOST_COPIED if 8 * n * d > ALWAYS_COPIED else 2 * MOST_COPIED
-    chosen = np.full(d + 1, count > most * (d + 1) and not plan.traits.sparse)
-    chosen[np.argsort(-pull)[:count]] = True
-    return chosen
-
-
-def in_lanes(plan: Plan, n_lanes: int, is_rough: bool) -> Plan:
-    """Return the plan of binary fits that are the logits of one likelihood."""
-    shape = plan.shape._replace(n_logits=n_lanes)
-    joint = within(plan._replace(in_lanes=True), shape, is_rough)
-    return joint._replace(working_sets=plan.working_sets, steps=plan.steps)
-
-
-def _has_span(shape: Shape, traits: Traits, request: Request) -> bool:
+def _has_row_space(shape: Shape, traits: Traits, request: Request) -> bool:
     in_one_array = traits.resident and not (traits.sparse or traits.divided)
-    in_one_array &= request.transformed or not traits.traceable  # The span copies X.
-    is_ridge = request.one_l2 and not (request.has_kinks or request.firth)
+    in_one_array &= request.transformed or not traits.compiled  # The row space copies X.
+    is_ridge = request.one_l2 and not (request.is_nonsmooth or request.firth)
     is_wide = shape.n_rows < shape.n_columns and (request.transformed or not _is_tiny(shape))
     return is_ridge and is_wide and in_one_array and request.solver != "optimizer"
 
 
 def _is_tiny(shape: Shape) -> bool:
-    """Return whether Newton's method is the quickest, as calls are then most of the cost."""
-    return shape.exact_step() <= EXACT_STEP_WORTH * shape.product()
+    """Return whether Newton-Cholesky is the quickest, as calls are then most of the cost."""
+    return shape.cholesky_step() <= CG_STEP_WORTH * shape.product()
 
 
-def _samples(plan: Plan) -> tuple[int, int] | None:
-    (n, d, K, _), traits = plan.shape, plan.traits
+def _with_sample(plan: Plan) -> Plan:
+    (n, d, K, _), traits, request = plan.shape, plan.traits, plan.request
     if traits.sparse:
-        return None
-    coarse = max(ROWS_PER_PARAMETER * plan.shape.size, LEAST_SAMPLE)
-    fine = min(max(n // 20, coarse), 16 * coarse)
-    is_tall = n >= 6 * coarse and (traits.traceable or plan.shape.product() > SAMPLE_COST)
+        return plan
+    least = max(ROWS_PER_PARAMETER * plan.shape.size, LEAST_SAMPLE)
+    is_tall = n >= 6 * least and (traits.compiled or plan.shape.product() > SAMPLE_COST)
     is_apart = traits.divided or not traits.resident
-    if is_tall or (is_apart and _affords_whole(plan)):
-        # Every sample adds to the time of compiling.
-        return fine if plan.request.transformed else coarse, fine
-    # Rows that cannot be drawn afresh for each rung are drawn once: 20 a column or a class.
-    rows = max(20 * d * ((d + 1) ** 2 <= MOST_RUNG_ENTRIES // 8), 20 * K, LEAST_SAMPLE)
-    return (rows, rows) if not traits.resident or (traits.traceable and n >= 2 * rows) else None
+    if is_tall or (
+        is_apart and plan.affords_whole and (request.transformed or not traits.compiled)
+    ):
+        rows = min(max(n // 20, least), 16 * least)
+    else:  # Rows that cannot be drawn afresh each time are drawn once: 20 a column or a class.
+        rows = max(20 * d * ((d + 1) ** 2 <= MOST_ENTRIES // 8), 20 * K, LEAST_SAMPLE)
+        # An eager call spares itself the programs of a sample if all the rows cost few products.
+        is_dear = plan.shape.gram(n) > COMPILED_BUDGET / 2 * plan.shape.product()
+        repays = traits.compiled and n >= 2 * rows and (request.transformed or is_dear)
+        if traits.resident and not repays:
+            return plan
+    starts = n >= 4 * rows and request.solver != "newton" and (is_tall or not traits.compiled)
+    return plan._replace(sample_rows=rows, starts_on_sample=starts)
 
 
-def _affords_whole(plan: Plan) -> bool:
-    """Return whether the whole Hessian is the one rung to choose beforehand."""
-    shape = plan.shape
-    rows = min(shape.n_rows, ROWS_PER_PARAMETER * shape.size)
-    cost = shape.gram(rows, shape.n_logits) + costs.factor(shape.size)
-    return (
-        plan.needs_hessian or shape.size <= FEW_PARAMETERS or cost <= FIRST_BUDGET * shape.product()
-    )
-
-
-def _with_loop(plan: Plan, is_part: bool = False) -> Plan:
-    """Return the plan with its precisions and, if it is compiled, its rung."""
+def _with_stages(plan: Plan, is_part: bool = False) -> Plan:
     shape, traits, request = plan.shape, plan.traits, plan.request
-    may_be_exact = shape.size <= MOST_PARAMETERS and not plan.in_lanes
-    if traits.traceable:
-        is_quickest = _affords_whole(plan) and plan.samples is None
+    if traits.compiled:  # Newton-Cholesky needs only one program.
+        is_quickest = plan.affords_whole and plan.sample_rows is None
     else:
         is_quickest = traits.resident and _is_tiny(shape)
-    must_be_exact = (
-        request.solver == "newton" or request.firth or (plan.needs_hessian and request.has_kinks)
-    )
-    if may_be_exact and (must_be_exact or (is_quickest and request.solver != "lbfgs")):
-        return plan._replace(precisions=("exact",))
+    must_factor = request.solver == "newton" or request.firth
+    must_factor |= plan.needs_hessian and request.is_nonsmooth
+    if plan.may_factor and (must_factor or (is_quickest and request.solver != "lbfgs")):
+        return plan._replace(stages=("cholesky",))
+    if request.transformed:
+        return plan._replace(stages=("full",))
 
-    precisions: list[Precision] = []
+    stages: list[Stage] = []
     if _repays_float32(plan):
         if not request.has_limit:
-            precisions.append("search")
+            stages.append("float32")
         # Only exact products, or a whole Hessian, can show that an unpenalised column is finite.
-        can_prove = plan.needs_hessian or not request.n_unpenalised
-        if can_prove and not (traits.traceable and _affords_whole(plan)):
-            precisions.append("mixed")
-    is_soon_exact = may_be_exact and shape.exact_step() <= COMPILED_WORTH * shape.product()
-    if "mixed" not in precisions or not is_soon_exact:
-        precisions.append("full")
-    # Newton's method can follow at once where the coordinates are already its own.
-    has_coordinates = is_part or plan.needs_hessian or plan.coordinates == "conditioned"
-    if may_be_exact and has_coordinates and not request.transformed:
-        precisions.append("exact")
-    return plan._replace(
-        precisions=tuple(precisions), offer=_compiled_offer(plan) if traits.traceable else None
-    )
+        if plan.needs_hessian or not request.n_unpenalised:
+            stages.append("mixed")
+    factors_soon = plan.may_factor and shape.cholesky_step() <= COMPILED_BUDGET * shape.product()
+    if "mixed" not in stages or not factors_soon:
+        stages.append("full")
+    # Newton-Cholesky can follow at once where the coordinates are already its own.
+    if plan.may_factor and (is_part or plan.needs_hessian or plan.coordinates == "conditioned"):
+        stages.append("cholesky")
+    return plan._replace(stages=tuple(stages))
 
 
 def _repays_float32(plan: Plan) -> bool:
     (n, d, _, _), traits = plan.shape, plan.traits
-    if plan.request.transformed or not traits.resident:
-        return False
-    if traits.traceable:
-        return traits.narrow
-    return traits.narrow or plan.samples is None or 8 * n * d <= ALWAYS_COPIED
-
-
-def _compiled_offer(plan: Plan) -> Offer:
-    shape, rows = plan.shape, _available_rows(plan)
-    if _affords_whole(plan):
-        return _priced(plan, "whole", rows, shape.n_columns + 1)
-    shared = _priced(plan, "shared", rows, shape.n_columns + 1)
-    # Real features are correlated, and repay so much.
-    if shared.cost <= COMPILED_WORTH and (shape.n_columns + 1) ** 2 <= MOST_RUNG_ENTRIES // 8:
-        return shared
-    return _priced(plan, "diagonal", rows, shape.n_columns + 1)
-
-
-class Ledger(NamedTuple):
-    """What has been spent and gained, in steps of conjugate gradients.
-
-    Attributes:
-        offer: The last one bought.
-        since: Spent since then; infinite if a purchase is due whatever it costs.
-        rate: What one step has lately multiplied the gap by.
-        gap: The relative gap that is expected now, and `gap_then` at that purchase.
-        before: What of `spent` went on earlier fits of a path.
-    """
-
-    offer: Offer
-    spent: Array
-    since: Array
-    rate: Array
-    gap: Array
-    gap_then: Array
-    before: Array
-
-    @classmethod
-    def first(cls, plan: Plan, dtype: np.dtype) -> "Ledger":
-        return cls(
-            plan.offer or Offer("diagonal", 0, 0), *np.array([0, np.inf, 0.5, 1, 1, 0], dtype)
-        )
-
-    def to_come(self, tol: Scalar) -> Array:
-        """Return what the steps still needed would cost at the present rate."""
-        xp, tiny = namespace(self.gap, tol), np.finfo(self.gap.dtype).tiny
-        steps = xp.log((tol + tiny) / (self.gap + tiny)) / xp.log(self.rate + tiny)
-        return steps * (1 + self.offer.burden)
-
-    def is_new(self) -> Array:
-        return self.since == 0
-
-    def outdated(self) -> "Ledger":
-        return self._replace(since=self.since + np.inf)
-
-    def for_another_fit(self) -> "Ledger":
-        return self._replace(gap=self.gap * 0 + STALE, gap_then=self.gap * 0 + 1, before=self.spent)
-
-    def after_buying(self, offer: Offer) -> "Ledger":
-        return self._replace(offer=offer, since=0 * self.spent, gap_then=self.gap)
-
-    def after_step(self, products: Scalar, contraction: Array, gap: Array) -> "Ledger":
-        xp, count = namespace(products, contraction), (products + 1).astype(self.spent.dtype)
-        cost = count * (1 + self.offer.burden)
-        rate = xp.minimum(contraction ** (1 / xp.maximum(count - 1, 1)), 0.97).astype(count.dtype)
-        return self._replace(
-            spent=self.spent + cost, since=self.since + cost, rate=rate, gap=gap.astype(count.dtype)
-        )
-
-
-def may_buy(plan: Plan, ledger: Ledger, tol: Scalar) -> bool:
-    """Return whether any offer could be due, which spares pricing them at most steps."""
-    if plan.needs_hessian or ledger.since == math.inf:
-        return True
-    return bool(min(ledger.since, ledger.to_come(tol) / GAIN) >= ledger.offer.cost / 2)
-
-
-def best_offer(plan: Plan, ledger: Ledger, face: Array) -> Offer:
-    """Return the best rung that what has been spent would buy."""
-    if plan.offer is not None:
-        return plan.offer
-    shape, available = plan.shape, _available_rows(plan)
-    p, K = shape.n_columns + 1, shape.n_logits
-    budget = (FIRST_BUDGET + float(ledger.spent)) * shape.product()
-    width = min(p, 1.3 * np.count_nonzero(face) / K) if plan.request.has_kinks else p
-
-    def afforded(rung: RungName, least: int, seconds: float = budget) -> Offer:
-        """Return the rung from as many rows as so long pays for, but no fewer than `least`."""
-        if shape.n_stored is not None or not (plan.keeps_hessians or plan.samples):
-            return _priced(plan, rung, available, width)
-        fixed, with_one = (_priced(plan, rung, rows, width).cost for rows in (0, 1))
-        rows = (seconds / shape.product() - fixed) / (with_one - fixed)
-        enough = max(ENOUGH_ROWS * p + 2000, 1 / (with_one - fixed))
-        rows = min(rows, enough)
-        if plan.samples is None and rows < available:  # Some are copied, and all are read in place.
-            rows = min(rows, MOST_DRAWN / p / (4 if rung == "diagonal" else 1))
-        return _priced(plan, rung, min(max(int(rows) - 1, least), available), width)
-
-    if plan.needs_hessian and (ledger.gap < STALE or ledger.offer.rung == "whole"):
-        return afforded("whole", ROWS_PER_PARAMETER * p)
-    least = LEAST_ROWS * p + 200
-    rungs: dict[RungName, int] = {}
-    if not plan.in_lanes and shape.size <= MOST_PARAMETERS:
-        rungs["whole"] = least + 2 * p * (K - 1)
-    can_split = plan.keeps_hessians or (plan.samples is not None and plan.request.can_keep)
-    if K > 1 and can_split and K * width**2 <= MOST_RUNG_ENTRIES:
-        rungs["each"] = least
-    if K > 1 and max(p**2, K * width**2 * plan.request.has_kinks) <= MOST_RUNG_ENTRIES // 2:
-        rungs["shared"] = least
-    for rung, rows in rungs.items():
-        offer = afforded(rung, rows)
-        if offer.cost * shape.product() <= budget and offer.burden <= MOST_BURDEN:
-            return offer
-    return afforded("diagonal", max(250, 20 * K), budget / 4)
-
-
-def is_due(plan: Plan, ledger: Ledger, offer: Offer, tol: Scalar) -> Flag:
-    """Return whether to buy an offer now."""
-    last = ledger.offer
-    if plan.needs_hessian and offer.rung == "whole" != last.rung and ledger.gap < STALE**2:
-        return np.True_
-    is_better = offer.rung != last.rung or offer.rows > 3 * last.rows or plan.request.has_kinks
-    repays = (ledger.since >= offer.cost) & (ledger.to_come(tol) > GAIN * offer.cost)
-    return (ledger.since == np.inf) | (repays & (is_better | (ledger.gap_then > STALE)))
-
-
-def most_products(ledger: Ledger) -> Array:
-    """Return after how many a step is taken as it is, so that better curvature can be bought."""
-    return FIRST_PRODUCTS + ledger.spent / 4
-
-
-def rigour(plan: Plan, n_iter: Scalar) -> Array | float:
-    """Return what multiplies a step's damping, and what it may leave of the residual.
-
-    A compiled loop cannot buy a better rung, so one that drags on solves its steps better instead.
-    """
-    if plan.offer is None:
-        return 1.0
-    return RIGOUR ** namespace(n_iter).clip(n_iter - NEWTON_STEPS, 0, MOST_RIGOUR)
-
-
-def gives_up(plan: Plan, ledger: Ledger) -> Array:
-    """Return whether the steps so far have cost more than all of Newton's method would."""
-    if plan.request.transformed or plan.in_lanes or plan.shape.size > MOST_PARAMETERS:
-        return ledger.spent > 100 * MOST_STEPS
-    if plan.offer is not None:
-        return ledger.spent > 10 * MOST_STEPS
-    return (
-        ledger.spent - ledger.before
-    ) * plan.shape.product() > NEWTON_STEPS * plan.shape.exact_step()
-
-
-def _available_rows(plan: Plan) -> int:
-    return plan.shape.n_rows if plan.samples is None else min(plan.samples[1], plan.shape.n_rows)
-
-
-def _priced(plan: Plan, rung: RungName, rows: int, width: float) -> Offer:
-    """Return an offer, given about how many columns each logit has on its face."""
-    shape, K = plan.shape, plan.shape.n_logits
-    by_logit = K * costs.inverse(width), K * costs.application(width)
-    if rung == "whole":
-        cost = 2 * costs.CALLS + shape.gram(rows, K) + costs.factor(shape.size)
-        burden = costs.application(shape.size)
-    elif rung == "each":
-        cost, burden = shape.diagonal(rows) + K * shape.gram(rows) + by_logit[0], by_logit[1]
-    elif rung == "shared":
-        inverses, burden = (
-            by_logit
-            if plan.request.has_kinks
-            else (costs.inverse(width), costs.application(width, K))
-        )
-        cost = shape.diagonal(rows) + shape.gram(rows) + inverses
-    else:
-        cost, burden = shape.diagonal(rows), 0
-    missed = 0 if rows >= shape.n_rows else 1 / max(rows, 1)
-    is_trusted = rung == "whole" and rows >= min(
-        shape.n_rows, 5 * ROWS_PER_PARAMETER * shape.n_columns
-    )
-    return Offer(rung, rows, cost / shape.product(), burden / shape.product(), missed, is_trusted)
+    if traits.compiled or not traits.resident:
+        return traits.narrow and traits.resident
+    return traits.narrow or plan.sample_rows is None or 8 * n * d <= ALWAYS_COPIED

@@ -4,13 +4,10 @@ from typing import NamedTuple
 
 from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, namespace
 from jaxlogreg._engine.likelihoods.likelihood import Likelihood
-from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.objective.span import Span
-from jaxlogreg._engine.objective.statistics import Totals
+from jaxlogreg._engine.objective.row_space import RowSpace
 from jaxlogreg._engine.optimizers.choices import GradientAscent, Optax
 from jaxlogreg._engine.penalties.penalty import Penalty
-from jaxlogreg._engine.solver.loop import RUNNING, Progress
-from jaxlogreg._engine.sources.source import Resident, Source
+from jaxlogreg._engine.solver.task import RUNNING, Progress, Task
 from jaxlogreg.errors import Status
 
 
@@ -19,7 +16,7 @@ class Problem(NamedTuple):
 
     Attributes:
         l2: One strength per column, after a 0 for the intercept.
-        kinks: Any L1 term, bounds or other such penalty, whose fields have that shape.
+        nonsmooth: Any L1 term, bounds or other such penalty, whose fields have that shape.
         unpenalised: The numbers of the columns that have neither; None if either is traced.
         rounding: The relative error to expect in each column of X.
         init: The intercept and coefficients to start from, if the caller gave them.
@@ -30,7 +27,7 @@ class Problem(NamedTuple):
 
     likelihood: Likelihood
     l2: Array
-    kinks: Penalty | None
+    nonsmooth: Penalty | None
     unpenalised: Array | None
     rounding: Array
     fit_intercept: Flag
@@ -43,74 +40,45 @@ class Problem(NamedTuple):
 
     @property
     def penalised(self) -> Array:
-        return (self.l2 > 0) | (False if self.kinks is None else self.kinks.strength > 0)
+        return (self.l2 > 0) | (False if self.nonsmooth is None else self.nonsmooth.strength > 0)
 
     @property
     def stays_finite(self) -> Array:
         """Which coefficients a penalty or a pair of bounds keeps from running away."""
-        return (self.l2 > 0) | (False if self.kinks is None else self.kinks.keeps_finite)
+        return (self.l2 > 0) | (False if self.nonsmooth is None else self.nonsmooth.keeps_finite)
 
     def scaled(self, share: float) -> "Problem":
         """Return the problem whose penalties mean the same per row for a share of the rows."""
-        return self._replace(l2=share * self.l2, kinks=self.kinks and self.kinks.times(share))
+        return self._replace(
+            l2=share * self.l2, nonsmooth=self.nonsmooth and self.nonsmooth.times(share)
+        )
 
     def in_units(self, deviations: Array) -> "Problem":
         """Return the problem that penalises each coefficient times its column's deviation."""
         units = namespace(deviations).append(1, deviations)
-        return self._replace(l2=self.l2 * units**2, kinks=self.kinks and self.kinks.in_units(units))
-
-
-class Task(NamedTuple):
-    """A problem whose rows have been surveyed: all that a stage needs.
-
-    Attributes:
-        coarse: A sample of about 40 rows a parameter, enough to find a start; or None.
-        fine: A sample whose Hessian costs about as much as one pass over all the rows; or None.
-        floor: See `Exact`.
-    """
-
-    objective: Objective
-    source: Source
-    coarse: Resident | None
-    fine: Resident | None
-    totals: Totals
-    tol: Scalar
-    floor: Scalar
-
-    @property
-    def coarse_rows(self) -> Resident:
-        """The coarse sample. A table that has none is at hand, and is its own."""
-        rows = self.coarse or self.source
-        assert isinstance(rows, Resident)
-        return rows
-
-    @property
-    def fine_rows(self) -> Source:
-        return self.source if self.fine is None else self.fine
+        return self._replace(
+            l2=self.l2 * units**2, nonsmooth=self.nonsmooth and self.nonsmooth.in_units(units)
+        )
 
 
 class Outcome(NamedTuple):
     """Where a run ended, in the coordinates of `task`.
 
     Attributes:
-        span: The `Span` of the rows, if the run was really that of `inner`.
+        row_space: That of X, if the run was really that of `inner`.
         inner: Also, for a caller's optimizer, an outcome in the plan's own coordinates.
         is_fallback: Whether the plan that ended the run was not the first.
-        infinite: Which of the intercept and the columns have infinite estimates, if known.
     """
 
     task: Task
     progress: Progress
-    span: Span | None = None
+    row_space: RowSpace | None = None
     inner: "Outcome | None" = None
-    infinite: Array | None = None
     is_fallback: bool | None = None
     monitored: PyTree = None
 
     def with_status(self, status: Scalar | int) -> "Outcome":
-        return self._replace(
-            progress=self.progress._replace(status=namespace(status).int32(status))
-        )
+        return self._replace(progress=self.progress.with_status(status))
 
 
 class Solution(NamedTuple):

@@ -2,96 +2,117 @@
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Scalar
+from jaxlogreg._common.arrays import Array
 from jaxlogreg._engine import policy
 from jaxlogreg._engine.costs import Shape
-from jaxlogreg._engine.descent import descend
-from jaxlogreg._engine.policy import RUNNER_UP, SAMPLE_TOL, Plan
-from jaxlogreg._engine.problem import Task
-from jaxlogreg._engine.solver.loop import RUNNING, Progress, is_retryable
-from jaxlogreg._engine.sources.source import Resident
-from jaxlogreg._engine.sources.sparse import Sparse
+from jaxlogreg._engine.policy import ROUGH_TOL, Plan
+from jaxlogreg._engine.solver import eager, stopping
+from jaxlogreg._engine.solver.task import RUNNING, Progress, Task, is_retryable
+from jaxlogreg._engine.sources.source import ALWAYS_COPIED, Resident
 from jaxlogreg.errors import Status
 
+LEAST_ADDED = 100  # So few cost less than the pass over all that another round needs.
+RUNNER_UP = 0.9  # A column whose slope is this share of its l1 may be wanted once others move.
+MOST_COPIED = 1 / 3  # Of the columns of a large X: with their float32 copy, half its size.
 
-def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
-    """Return the progress once no column outside the working set breaks the optimality conditions.
+
+def minimise(plan: Plan, task: Task, progress: Progress, limit: int) -> Progress:
+    """As `eager.minimise`, on only the columns that need to take part."""
+    if plan.working_sets:
+        return _in_rounds(plan, task, progress, limit)
+    if plan.forms_hessian or plan.request.has_limit or not _rests_at_zero(task):
+        return eager.minimise(plan, task, progress, limit)
+    if (stored := task.source.stored_columns) is None:
+        return eager.minimise(plan, task, progress, limit)
+    part = _WorkingSet(task, *stored)  # An empty column never has a slope, so one round is enough.
+    return part.minimise(plan._replace(shape=part.shape(plan)), progress, limit)
+
+
+class _WorkingSet:
+    """A task on the intercept and some columns, whose `source` has only those."""
+
+    def __init__(self, whole: Task, columns: np.ndarray, source: Resident) -> None:
+        objective = whole.objective.take(columns)
+        self.task = whole._replace(objective=objective, source=source, sample=None)
+        self._rows, self._width = np.append(0, 1 + columns), len(whole.objective.basis.scale)
+
+    def shape(self, plan: Plan) -> Shape:
+        source = self.task.source
+        return Shape(*source.shape, plan.shape.n_logits, source.n_stored)
+
+    def minimise(self, plan: Plan, start: Progress, limit: int, tol: float = 0) -> Progress:
+        """Return the progress in all the columns, to the task's `tol` or this looser one."""
+        start = start._replace(point=start.point.reshape(self._width, -1)[self._rows].ravel())
+        task = self.task._replace(tol=np.maximum(self.task.tol, tol))
+        end = eager.minimise(plan, task, start, limit)
+        point = np.zeros((self._width, len(end.point) // len(self._rows)))
+        point[self._rows] = end.point.reshape(len(self._rows), -1)
+        return end._replace(point=point.ravel(), step=np.zeros(point.size))
+
+
+def _in_rounds(plan: Plan, task: Task, progress: Progress, limit: int) -> Progress:
+    """Return the progress once no column outside the working set breaks the KKT conditions.
 
     No column leaves the set, which makes sure of an end.
     """
-    if progress.status != RUNNING and not is_retryable(progress.status):
+    if not np.any((progress.status == RUNNING) | is_retryable(progress.status)):
         return progress
     assert isinstance(task.source, Resident)
-    objective, source, (n, d) = task.objective, task.source, task.source.shape
-    chosen, part = np.zeros(d + 1, bool), None
-    tol: Scalar = np.float64(np.inf)
-
-    progress = progress._replace(point=objective.allowed(progress.point))
-    is_start = plan.precisions == ("search",)
-
-    def solved(part: Task, begun: Progress) -> Progress:
-        shape = Shape(n, part.source.shape[1], plan.shape.n_logits, part.source.n_stored)
-        own = policy.within(plan, shape, is_rough=is_start or bool(part.tol > task.tol))
-        return descend(own, part, begun._replace(status=np.int32(RUNNING)), limit)
-
+    is_chosen, is_final = np.zeros(task.source.shape[1] + 1, bool), False
+    progress = progress._replace(point=task.objective.allowed(progress.point))
     while True:
-        pull = _pull(task, progress.point)
+        violation = _violation(task, progress.point)
         progress = progress._replace(passes=progress.passes + 1)
-        breaking = np.count_nonzero(pull[~chosen] > 1 + 1e-12)
-        if not breaking and tol == task.tol:
+        must_grow = stopping.breaks_kkt_conditions(violation[~is_chosen])
+        if is_final and not must_grow:
             return progress._replace(memory=None)
-        if breaking:
-            chosen = policy.working_set(plan, np.where(chosen, np.inf, pull))
-            progress = progress._replace(memory=None)
-            part = columns = None  # So that the last copy is gone before the next is made.
-            if chosen.all():
-                return solved(task, progress)._replace(memory=None)
-            index = np.flatnonzero(chosen[1:])
-            columns = source.columns(index)
-            part = task._replace(objective=objective.take(index), source=columns, fine=None)
+        progress = progress.with_status(RUNNING)
+        if must_grow:
+            is_chosen = _grown(plan, np.where(is_chosen, np.inf, violation))
+            progress, part = progress._replace(memory=None), None  # The last copy goes first.
+            if is_chosen.all():
+                whole = policy.within(plan, plan.shape, plan.is_rough)
+                return eager.minimise(whole, task, progress, limit)._replace(memory=None)
+            columns = np.flatnonzero(is_chosen[1:])
+            part = _WorkingSet(task, columns, task.source.columns(columns))
         assert part is not None
-        all_taken = not (pull[~chosen] > RUNNER_UP).any()
-        tol = task.tol if all_taken or not breaking else np.maximum(task.tol, SAMPLE_TOL)
-        entries = objective.spread(chosen)
-        end = solved(part._replace(tol=tol), progress._replace(point=progress.point[entries]))
-        point = np.zeros(len(entries))
-        point[entries] = end.point
-        progress = end._replace(point=point, step=0 * point)
-        is_going = tol > task.tol and progress.n_iter < limit  # A rough round need not end well.
-        if progress.status != Status.CONVERGED and not is_going:
+        may_grow = must_grow and (violation[~is_chosen] > RUNNER_UP).any()
+        is_final = not (may_grow and task.tol < ROUGH_TOL)
+        own = policy.within(plan, part.shape(plan), plan.is_rough or not is_final)
+        progress = part.minimise(own, progress, limit, 0 if is_final else ROUGH_TOL)
+        # A rough round need not end well.
+        if np.any(progress.status != Status.CONVERGED) and (is_final or progress.n_iter >= limit):
             return progress._replace(memory=None)
 
 
-def on_stored_columns(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) -> Progress:
-    """Return the progress without the empty columns of a sparse X, whose coefficients are 0."""
-    if not isinstance(task.source, Sparse) or task.source.stored_columns is None:
-        return descend(plan, task, progress, limit)
-    # Another penalty's least value need not be at 0.
-    kinks, zero = task.objective.kinks, 0 * task.objective.l2
-    if kinks is not None and (kinks.value(zero).any() or kinks.allowed(zero).any()):
-        return descend(plan, task, progress, limit)
-    index, source = task.source.stored_columns
-    objective, K = task.objective, plan.shape.n_logits
-    part = task._replace(objective=objective.take(index), source=source)
-    rows, point = np.append(0, 1 + index), np.zeros((len(objective.basis.scale), K))
-    begun = progress._replace(point=progress.point.reshape(-1, K)[rows].ravel())
-    own = plan._replace(shape=plan.shape._replace(n_columns=len(index)))
-    end = descend(own, part, begun, limit)
-    point[rows] = end.point.reshape(-1, K)
-    return end._replace(point=point.ravel(), step=np.zeros(point.size))
+def _grown(plan: Plan, violation: np.ndarray) -> np.ndarray:
+    """Return the next working set. It at most doubles, so as to stay near the size needed."""
+    n, d, _, _ = plan.shape
+    kept = int(np.count_nonzero(violation == np.inf))
+    count = min(int(np.count_nonzero(violation > RUNNER_UP)), kept + max(kept, LEAST_ADDED))
+    most = MOST_COPIED if 8 * n * d > ALWAYS_COPIED else 2 * MOST_COPIED
+    is_chosen = np.full(d + 1, count > most * (d + 1) and not plan.traits.sparse)
+    is_chosen[np.argsort(-violation)[:count]] = True
+    return is_chosen
 
 
-def _pull(task: Task, point: Array) -> np.ndarray:
+def _violation(task: Task, point: Array) -> np.ndarray:
     """Return each column's slope over the most that its kink at 0 holds, or else infinity."""
-    objective, kinks = task.objective, task.objective.point_kinks
-    assert kinks is not None
-    gradient, (left, right) = (
-        objective.with_gradient(task.source, point).gradient,
-        kinks.slopes(point),
-    )
-    pull = np.abs(2 * gradient + (left + right)) / (right - left)
+    objective, nonsmooth = task.objective, task.objective.point_nonsmooth
+    assert nonsmooth is not None
+    gradient = objective.with_gradient(task.source, point).gradient
+    left, right = nonsmooth.slopes(point)
+    ratio = np.abs(2 * gradient + (left + right)) / (right - left)
     if (is_at_bound := np.isinf(right - left)).any():
-        excess = np.abs(kinks.steepest_slope(point, gradient))
-        pull[is_at_bound] = np.where(excess > 0, 1 + excess / kinks.strength, 0)[is_at_bound]
-    pull[(point != 0) | (left == right)] = np.inf
-    return pull.reshape(len(objective.basis.scale), -1).max(axis=1)
+        excess = np.abs(nonsmooth.steepest_slope(point, gradient))
+        ratio[is_at_bound] = np.where(excess > 0, 1 + excess / nonsmooth.strength, 0)[is_at_bound]
+    ratio[(point != 0) | (left == right)] = np.inf
+    return ratio.reshape(len(objective.basis.scale), -1).max(axis=1)
+
+
+def _rests_at_zero(task: Task) -> bool:
+    """Return whether the penalty is least at 0, where a column that is left out stays."""
+    if (nonsmooth := task.objective.nonsmooth) is None:
+        return True
+    zero = 0 * task.objective.l2
+    return not (nonsmooth.value(zero).any() or nonsmooth.allowed(zero).any())

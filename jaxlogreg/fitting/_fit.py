@@ -23,9 +23,8 @@ from jaxlogreg._data.tables import Table
 from jaxlogreg._engine.coordinates.standardize import deviations
 from jaxlogreg._engine.likelihoods.link import InverseLink
 from jaxlogreg._engine.optimum import absent
-from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.penalties.penalty import Penalty
-from jaxlogreg._engine.policy import Offer, Plan
+from jaxlogreg._engine.policy import Plan, Specification
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.sources import placement, processes
 from jaxlogreg._engine.sources.source import Source
@@ -196,12 +195,12 @@ def finished_model(
     if across_hosts:  # Processors of different kinds may differ in the last bits.
         first = processes.exchange("solution", solution._replace(monitored=None))[0]
         solution = first._replace(status=solution.status, monitored=solution.monitored)
-    reason = _reason(plan, problem, outcome.progress.offer, int(outcome.progress.passes))
+    reason = _reason(plan, problem, outcome.progress.preconditioner, int(outcome.progress.passes))
     return model_of(solution, problem, options.schema(data, reason))
 
 
 def _require_same_options(problem: Problem, options: Options) -> None:
-    penalties = jax.tree.leaves((problem.l2, problem.kinks))
+    penalties = jax.tree.leaves((problem.l2, problem.nonsmooth))
     settings = *penalties, problem.tol, problem.max_iter, problem.init is None
     flags = options.firth, options.fit_intercept, options.standardize
     text = repr([np.asarray(setting).tolist() for setting in (*settings, *flags)])
@@ -224,23 +223,28 @@ def _fit_traced(X: DataLike, given: PerRow, options: Options, across_hosts: bool
     plan = options.plan(problem, data.source, transformed=True)
     solution = _transformed.solution(plan, problem, data, bool(options.standardize))
     return model_of(
-        solution, problem, options.schema(data, _reason(plan, problem, plan.offer, None))
+        solution,
+        problem,
+        options.schema(
+            data,
+            _reason(plan, problem, None if plan.is_cholesky else plan.fixed_preconditioner, None),
+        ),
     )
 
 
-def _reason(plan: Plan, problem: Problem, offer: Offer | None, passes: int | None) -> str:
-    return plan.describe(offer, passes) if problem.optimizer is None else "your own optimizer"
+def _reason(plan: Plan, problem: Problem, last: Specification | None, passes: int | None) -> str:
+    return plan.describe(last, passes) if problem.optimizer is None else "your own optimizer"
 
 
 def model_of(solution: Solution, problem: Problem, schema: Schema) -> Model:
-    coef, kinks = solution.coef, problem.kinks
+    coef, nonsmooth = solution.coef, problem.nonsmooth
     is_bounded: Array = np.zeros(len(coef), bool)
     is_at_bound = is_bounded
-    if isinstance(kinks, Bounded):
-        is_bounded = kinks.is_bounded[1:]
-        is_at = (kinks.lower[1:] == coef.T) | (kinks.upper[1:] == coef.T)
+    if nonsmooth is not None and nonsmooth.has_bounds:
+        is_bounded, (lower, upper) = nonsmooth.is_bounded[1:], nonsmooth.bounds
+        is_at = (lower[1:] == coef.T) | (upper[1:] == coef.T)
         is_at_bound = is_at.any(axis=0) if coef.ndim == 2 else is_at
-    has_l1 = np.False_ if kinks is None else (kinks.strength > 0).any()
+    has_l1 = np.False_ if nonsmooth is None else (nonsmooth.strength > 0).any()
     return Model(
         coef=coef,
         intercept=solution.intercept,

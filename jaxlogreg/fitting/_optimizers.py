@@ -20,28 +20,21 @@ from jaxlogreg._common.arrays import (
     to_host,
 )
 from jaxlogreg._common.linalg import cholesky, triangular_solve
-from jaxlogreg._engine.coordinates.survey import survey
+from jaxlogreg._engine.coordinates.preprocessing import preprocessed
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.objective.statistics import Moments, PlainGram
 from jaxlogreg._engine.optimizers.choices import GradientAscent, Optax
 from jaxlogreg._engine.optimizers.first_order import Ascent, Goal, NeedsDenseError, OptaxSolver
+from jaxlogreg._engine.optimizers.loop import Solver, State, goes_on, iterate
 from jaxlogreg._engine.optimizers.monitor import Monitor, Monitored
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.optimum.separation import can_separate
 from jaxlogreg._engine.policy import MOST_UNPENALISED, Plan
-from jaxlogreg._engine.problem import Outcome, Problem, Task
+from jaxlogreg._engine.problem import Outcome, Problem
 from jaxlogreg._engine.solver import display
-from jaxlogreg._engine.solver.loop import (
-    HISTORY,
-    RUNNING,
-    Progress,
-    Solver,
-    State,
-    goes_on,
-    iterate,
-)
+from jaxlogreg._engine.solver.task import HISTORY, RUNNING, Progress, Task
 from jaxlogreg._engine.sources.device import Device
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg._engine.start import WILD, null_point, start
@@ -74,7 +67,7 @@ class View(NamedTuple):
     def over(self, source: Source, point: Array) -> Derivatives:
         """Return the sum over a source's rows, which it may have in coordinates of its own."""
         objective, ours = self.objective, self.objective.basis
-        theirs = source.stored_basis or ours.unmixed()
+        theirs = source.stored_basis or ours.unwhitened()
         xp, shift = namespace(point), theirs.centre - ours.centre
         centred = ours.centred(objective.shaped(point))
         centred = xp.concatenate([centred[:1] + matmul(shift, centred[1:]), centred[1:]])
@@ -84,7 +77,7 @@ class View(NamedTuple):
         slope = objective.shaped(gradient).T / theirs.scale
         slope = (slope + slope[..., :1] * xp.append(0, shift)) * ours.scale
         return Derivatives(
-            value, (slope if ours.mix is None else matmul(slope, ours.mix)).T.ravel()
+            value, (slope if ours.whitening is None else matmul(slope, ours.whitening)).T.ravel()
         )
 
 
@@ -92,13 +85,13 @@ def optimise(
     plan: Plan, problem: Problem, source: Source, to_the_end: Callable[[Outcome], Outcome]
 ) -> Outcome:
     """Return the optimizer's last iterate. `to_the_end` runs the plan on from an outcome."""
-    choice, task = problem.optimizer, survey(plan, problem, source)
+    choice, task = problem.optimizer, preprocessed(plan, problem, source)
     assert choice is not None
     raw = choice.raw
     basis = task.objective.basis.raw() if raw else _whitened(task)
     if choice.is_literal:
         basis = basis._replace(free=basis.free | (np.arange(len(basis.free)) > 0))
-    ours = task.objective._replace(basis=basis)
+    ours = task.objective.replace(basis=basis)
     view = View(ours, source)
     if problem.init is not None:
         point = ours.from_raw(*problem.init)
@@ -144,12 +137,11 @@ def optimise(
             monitored = jax.tree.map(lambda rows: rows[: n_iter + 1], monitored)
     progress = Progress(
         state.point, state.value, 0 * state.point, n_iter, status, history, state.passes
-    )
+    )._replace(infinite=end.progress.infinite)
     return Outcome(
         task._replace(objective=view.objective),
         progress,
         inner=Outcome(task, begun),
-        infinite=end.infinite,
         monitored=monitored,
     )
 
@@ -178,7 +170,7 @@ def _solver(
     if isinstance(choice, GradientAscent):
         return Ascent(namespace(choice.learning_rate).asarray(choice.learning_rate, dtype), goal)
     is_mean = not choice.raw if choice.mean is None else choice.mean
-    is_traceable = task.source.traits.traceable
+    is_traceable = task.source.traits.compiled
     partial = jax.tree_util.Partial
     solver = OptaxSolver(
         estimate=partial(View.evaluate, view) if is_traceable else partial(_unavailable),
@@ -207,17 +199,21 @@ def _whitened(task: Task) -> Basis:
 
     Very many columns are only scaled.
     """
-    objective, rows, weight = task.objective, task.fine_rows, task.totals.weight
+    objective, rows, weight = task.objective, task.sample_rows, task.totals.weight
     basis, xp = objective.basis, namespace(task.objective, task.totals)
     if len(basis.scale) > MOST_UNPENALISED:
-        variance = (rows.sum(Moments(basis))[1] + objective.ridge) / weight
+        variance = (rows.sum(Moments(basis))[1] + objective.column_ridge) / weight
         return basis._replace(scale=basis.scale * xp.where(variance > 0, variance, 1) ** -0.5)
     identity = xp.eye(len(basis.scale), dtype=basis.scale.dtype)
-    mix = identity if basis.mix is None else basis.mix
-    gram = (rows.sum(PlainGram(basis)) + matmul(mix.T * objective.ridge, mix)) / weight
+    whitening = identity if basis.whitening is None else basis.whitening
+    gram = (
+        rows.sum(PlainGram(basis)) + matmul(whitening.T * objective.column_ridge, whitening)
+    ) / weight
     gram = xp.where(basis.free & basis.free[:, None], gram, identity)
     lower = cholesky(gram * (1 + 100 * len(gram) * np.finfo(gram.dtype).eps * identity))
-    return basis._replace(mix=matmul(mix, triangular_solve(lower.T, identity)), row_mix=None)
+    return basis._replace(
+        whitening=matmul(whitening, triangular_solve(lower.T, identity)), row_whitening=None
+    )
 
 
 def _bound(task: Task, objective: Objective, raw: bool) -> Array:
@@ -232,7 +228,7 @@ def _bound(task: Task, objective: Objective, raw: bool) -> Array:
 def _loop(
     solver: Solver, view: View, state: State, history: Array, limit: Scalar | int
 ) -> tuple[State, Array]:
-    if has_tracer(state, history) or not view.source.traits.traceable:
+    if has_tracer(state, history) or not view.source.traits.compiled:
         return iterate(solver, view.evaluate, state, history, limit)
     n, d = view.source.shape
     steps = min(SLICE_ENTRIES // (n * len(state.point) + d) + 1, HISTORY - 1)

@@ -121,19 +121,19 @@ class Options(NamedTuple):
             )
         solver, shape = _solver(self.solver), (columns.width, *likelihood.shape)
         l2 = _with_intercept(penalties.penalty("l2", self.l2, columns), columns)
-        kinks = _kinks(self.l1, columns)
-        has_l1, kinks = kinks is not None, _within(self.bounds, kinks, columns)
-        strengths = l2[1:] if kinks is None else l2[1:] + kinks.has_kinks[1:]
+        nonsmooth = _nonsmooth(self.l1, columns)
+        has_l1, nonsmooth = nonsmooth is not None, _within(self.bounds, nonsmooth, columns)
+        strengths = l2[1:] if nonsmooth is None else l2[1:] + nonsmooth.is_nonsmooth[1:]
         if data.has_weight.sum() == 1 and self.target.has_classes and not transformed:
-            _require_finite_optimum(data, self.fit_intercept, l2, kinks)
-        if likelihood.ignores_shift and isinstance(kinks, Bounded) and not has_tracer(l2, kinks):
-            _require_penalised(kinks.is_bounded & (l2 + kinks.strength == 0), columns)
+            _require_finite_optimum(data, self.fit_intercept, l2, nonsmooth)
+        if likelihood.ignores_shift and nonsmooth is not None and not has_tracer(l2, nonsmooth):
+            _require_penalised(nonsmooth.is_bounded & (l2 + nonsmooth.strength == 0), columns)
         if math.prod(shape[1:]) > labels.FEW_CLASSES and not (has_tracer(l2) or l2.any()):
             problem = (
                 f"has {shape[1]:,} classes, and without l2 the limit is {labels.FEW_CLASSES:,}"
             )
             raise DataError(Fault(problem, "Check that it is the outcome, and set l2.", "y"))
-        if kinks is not None and not isinstance(solver, str):
+        if nonsmooth is not None and not isinstance(solver, str):
             raise ValueError(
                 "Your own optimizer cannot reach the exact zeros of l1, or keep to bounds. Use "
                 "solver='auto'."
@@ -147,7 +147,7 @@ class Options(NamedTuple):
         return Problem(
             likelihood=likelihood,
             l2=l2,
-            kinks=kinks,
+            nonsmooth=nonsmooth,
             unpenalised=None if has_tracer(strengths) else np.flatnonzero(strengths == 0),
             rounding=np.where(data.narrow, rounding(np.float32), rounding(np.float64)),
             fit_intercept=np.bool_(self.fit_intercept),
@@ -160,7 +160,7 @@ class Options(NamedTuple):
     def plan(
         self, problem: Problem, source: Source, transformed: bool = False, n_fits: int = 1
     ) -> Plan:
-        l2, kinks, unpenalised = problem.l2[1:], problem.kinks, problem.unpenalised
+        l2, nonsmooth, unpenalised = problem.l2[1:], problem.nonsmooth, problem.unpenalised
         one_l2 = (
             isinstance(self.l2, jax.Array) and self.l2.ndim == 0
             if has_tracer(l2)
@@ -168,8 +168,8 @@ class Options(NamedTuple):
         )
         request = Request(
             solver=self.solver if isinstance(self.solver, str) else "optimizer",
-            has_kinks=kinks is not None,
-            has_l1=not (kinks is None or transformed) and bool(kinks.strength.any()),
+            is_nonsmooth=nonsmooth is not None,
+            has_l1=not (nonsmooth is None or transformed) and bool(nonsmooth.strength.any()),
             one_l2=one_l2 and not (transformed and self.standardize),
             n_unpenalised=None if unpenalised is None else int((~problem.stays_finite[1:]).sum()),
             firth=bool(self.firth),
@@ -197,33 +197,35 @@ class Options(NamedTuple):
         )
 
 
-def _kinks(l1: PenaltyLike | Penalty, columns: Columns) -> Penalty | None:
+def _nonsmooth(l1: PenaltyLike | Penalty, columns: Columns) -> Penalty | None:
     """Return the L1 term, or the penalty that was given in its place, unless it is all 0."""
     strength = penalties.penalty("l1", l1.strength if isinstance(l1, Penalty) else l1, columns)
     if not has_tracer(strength) and not (strength.any() and columns.width):
         return None
-    kinks = (
+    nonsmooth = (
         dataclasses.replace(l1, strength=strength) if isinstance(l1, Penalty) else Lasso(strength)
     )
-    return jax.tree.map(lambda values: _with_intercept(values, columns), kinks)
+    return jax.tree.map(lambda values: _with_intercept(values, columns), nonsmooth)
 
 
-def _within(bounds: BoundsLike | None, kinks: Penalty | None, columns: Columns) -> Penalty | None:
+def _within(
+    bounds: BoundsLike | None, nonsmooth: Penalty | None, columns: Columns
+) -> Penalty | None:
     """Return the penalty with the bounds, unless they are all infinite."""
     if bounds is None:
-        return kinks
+        return nonsmooth
     lower, upper = penalties.bounds(bounds, columns)
-    inner = kinks or Lasso(np.zeros(columns.width + 1))
+    inner = nonsmooth or Lasso(np.zeros(columns.width + 1))
     sides = _with_intercept(lower, columns, -np.inf), _with_intercept(upper, columns, np.inf)
     bounded = Bounded(inner.strength, inner, *sides)
-    return bounded if has_tracer(sides) or bounded.is_bounded.any() else kinks
+    return bounded if has_tracer(sides) or bounded.is_bounded.any() else nonsmooth
 
 
 def _require_finite_optimum(
-    data: Data, fit_intercept: bool, l2: Array, kinks: Penalty | None
+    data: Data, fit_intercept: bool, l2: Array, nonsmooth: Penalty | None
 ) -> None:
     """One class has an optimum if a penalty holds every coefficient, as in a reward model."""
-    is_penalised = (l2 > 0) | (kinks is not None and kinks.strength > 0)
+    is_penalised = (l2 > 0) | (nonsmooth is not None and nonsmooth.strength > 0)
     if fit_intercept or not is_penalised[1:].all():
         (label,) = shown_classes(data.classes[data.has_weight])
         remedy = (

@@ -8,16 +8,17 @@ import numpy as np
 from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._data.reading import Data
-from jaxlogreg._engine import policy
+from jaxlogreg._engine import eagerly, policy, working_set
 from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.optimum.separation import at_bounds, can_separate, infinite_columns
 from jaxlogreg._engine.optimum.ties import Ties
-from jaxlogreg._engine.penalties.bounded import Bounded
+from jaxlogreg._engine.penalties.penalty import Box, Penalty
 from jaxlogreg._engine.policy import LARGE_FACTOR, NEWTON_STEPS, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
-from jaxlogreg._engine.solver.display import progress_line
-from jaxlogreg._engine.solver.loop import RUNNING, is_retryable
+from jaxlogreg._engine.solver.display import showing
+from jaxlogreg._engine.solver.task import RUNNING, is_retryable
+from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import ConvergenceError, SeparationError, Status
 from jaxlogreg.fitting._optimizers import View, estimator
 from jaxlogreg.fitting._separation_messages import separation_error
@@ -33,7 +34,7 @@ CUSTOM_HINT = (
 def solving(threads_in_blas: bool = False) -> Iterator[None]:
     # Overflow is expected in junk rows and wild trials, and dealt with where it matters.
     blas = contextlib.nullcontext() if threads_in_blas else quiet_blas
-    with blas, progress_line(), np.errstate(all="ignore"):
+    with blas, showing(), np.errstate(all="ignore"):
         yield
 
 
@@ -42,7 +43,7 @@ def outcome(
 ) -> tuple[Outcome, str]:
     """Return the outcome, and what to warn of if the caller's own limits stopped it short."""
     with solving(plan.forms_hessian and plan.shape.size > LARGE_FACTOR):
-        end = solve(plan, problem, data.source, verdict, last)
+        end = solve(eagerly.minimise, verdict, plan, problem, data.source, last)
         status = Status(int(end.progress.status))
         separation = _separation(problem, data, end) if status == Status.SEPARATED else None
         if status == Status.CONVERGED:
@@ -74,23 +75,35 @@ def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
         if is_new and can_separate(solved.task.objective):
             infinite: Array = infinite_columns(solved)
             if infinite.any():
-                # Outside the rows' span lie directions that change nothing, so all can take part.
-                infinite = infinite if end.span is None else end.task.objective.unpenalised
-                return end.with_status(Status.SEPARATED)._replace(infinite=infinite)
-            if isinstance(problem.kinks, Bounded):  # Redundant columns may then share an effect.
-                problem = problem._replace(kinks=problem.kinks.closed())
-                end = run(plan.continued(), problem, source, end.with_status(RUNNING))
-                end, is_new = end._replace(is_fallback=True), False
+                # Across the row space lie directions that change nothing, so all can take part.
+                infinite = infinite if end.row_space is None else end.task.objective.unpenalised
+                progress = end.progress.with_status(Status.SEPARATED)._replace(infinite=infinite)
+                return end._replace(progress=progress)
+            if problem.nonsmooth is not None and problem.nonsmooth.has_bounds:
+                # Redundant columns may then share an effect.
+                problem = problem._replace(nonsmooth=_closed(problem.nonsmooth))
+                end, is_new = _fallback(plan.continued(), problem, source, end), False
                 continue
         if (attempt := next(attempts, None)) is None:
             return end.with_status(Status.STALLED) if end.progress.status == RUNNING else end
-        end = run(attempt, problem, source, end.with_status(RUNNING))._replace(is_fallback=True)
+        end = _fallback(attempt, problem, source, end)
         is_new = attempt.coordinates not in ("kept", "reconditioned")
     return end
 
 
+def _fallback(plan: Plan, problem: Problem, source: Source, last: Outcome) -> Outcome:
+    end = run(working_set.minimise, plan, problem, source, last.with_status(RUNNING))
+    return end._replace(is_fallback=True)
+
+
+def _closed(penalty: Penalty) -> Penalty:
+    """Return the penalty with a far bound opposite each, for an optimum known to be finite."""
+    far, (lower, upper) = np.where(penalty.is_bounded, 1e30, np.inf), penalty.bounds
+    return penalty.within(Box(np.maximum(lower, -far), np.minimum(upper, far)))
+
+
 def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
-    if end.span is not None:  # Rounding has tilted the span, so fit all the columns.
+    if end.row_space is not None:  # Rounding has tilted it, so fit all the columns.
         shape = plan.shape._replace(n_columns=end.task.source.shape[1])
         if plan.needs_hessian and shape.size > policy.MOST_PARAMETERS:
             return
@@ -101,7 +114,7 @@ def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
 def solution(problem: Problem, end: Outcome) -> Solution:
     objective, progress = end.task.objective, end.progress
     status, history = Status(int(progress.status)), progress.history
-    with np.errstate(all="ignore"):
+    with solving():
         point = np.where(objective.free, progress.point, 0)
         nll = progress.value - objective.penalty(point)
         # Far from the optimum, the objective less the penalty may have no digits left.
@@ -112,7 +125,7 @@ def solution(problem: Problem, end: Outcome) -> Solution:
         intercept, coef = estimator(problem)(objective, point)
     free = objective.basis.free
     if status == Status.CONVERGED and problem.optimizer is None:
-        history = np.maximum(history, progress.value)  # The search rounded some to float32.
+        history = np.maximum(history, progress.value)  # Some were rounded to float32.
     n_iter = int(progress.n_iter)
     return Solution(
         intercept, coef, free, status, np.float64(nll), n_iter, history, problem.l2, end.monitored
@@ -120,7 +133,7 @@ def solution(problem: Problem, end: Outcome) -> Solution:
 
 
 def _separation(problem: Problem, data: Data, end: Outcome) -> SeparationError:
-    assert end.infinite is not None
+    assert end.progress.infinite is not None
     n, d = data.source.shape
     is_plain = problem.optimizer is None and not problem.penalised.any() and len(data.classes) == 2
     # Firth's summary rests on a likelihood, which weights that are not counts do not give.
@@ -131,10 +144,10 @@ def _separation(problem: Problem, data: Data, end: Outcome) -> SeparationError:
         and end.task.totals.weight % 1 == 0
     )
     classes = data.classes if problem.is_present is None else data.classes[problem.is_present]
-    aliased = ~(end.inner or end).task.objective.basis.free[1:] if end.span is None else False
+    aliased = ~(end.inner or end).task.objective.basis.free[1:] if end.row_space is None else False
     return separation_error(
         data.source,
-        end.infinite,
+        end.progress.infinite,
         aliased,
         data.columns,
         classes,

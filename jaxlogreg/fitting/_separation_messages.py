@@ -12,6 +12,7 @@ from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import Fault, SeparationError
 
 MOST_CULPRITS = 3
+MANY = 5  # Columns that give the outcome away are then no mistake, but the nature of the data.
 MOST_CATEGORIES = 5  # An outcome with more whole numbers than this is more often a count.
 
 
@@ -71,8 +72,9 @@ def separation_error(
         f"{' '.join(culprits)} The {len(classes)} classes are separated, so the estimate is "
         f"infinite for {listed(names)}"
     )
-    python, shell = (_remedy(classes, guilty, firth_works, shell) for shell in (False, True))
-    return SeparationError(names, Fault(problem, python, shell_remedy=shell))
+    blamed_first = guilty if len({suspect.name for suspect in guilty}) <= MANY else []
+    python, shell = (_remedy(classes, blamed_first, firth_works, shell) for shell in (False, True))
+    return SeparationError(names, Fault(problem, python, shell_remedy=shell), not blamed_first)
 
 
 def _suspects(columns: Columns) -> Iterator[Suspect]:
@@ -145,8 +147,10 @@ def _finding(
 
 def _remedy(classes: np.ndarray, guilty: list[Suspect], firth_works: bool, shell: bool) -> str:
     firth, ridge = ("--firth", "--l2 1") if shell else ("firth=True", "l2=1.0")
-    remedy = f"For finite estimates, pass {f'{firth}, or ' if firth_works else ''}{ridge}."
-    if guilty:
+    if not guilty:
+        remedy = f"Pass {ridge}{f', or {firth},' if firth_works else ''} for finite estimates."
+    else:
+        remedy = f"For finite estimates, pass {f'{firth}, or ' if firth_works else ''}{ridge}."
         remedy += " Or leave out such a column" + (" with --exclude" if shell else "")
         has_levels = any(suspect.level is not None for suspect in guilty)
         remedy += ", or merge such a level with another." if has_levels else "."
@@ -156,5 +160,6 @@ def _remedy(classes: np.ndarray, guilty: list[Suspect], firth_works: bool, shell
             f"Are the {len(classes)} classes really counts? If so, give successes / trials as the "
             f"outcome, and the trials as {weights}."
         )
-        return f"{question} {remedy}" if len(classes) > MOST_CATEGORIES else f"{remedy} {question}"
+        is_likely = guilty and len(classes) > MOST_CATEGORIES
+        return f"{question} {remedy}" if is_likely else f"{remedy} {question}"
     return remedy

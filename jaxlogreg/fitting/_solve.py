@@ -6,8 +6,8 @@ from jaxlogreg._common.arrays import Array, has_tracer, select
 from jaxlogreg._engine.optimum.separation import can_separate
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem
-from jaxlogreg._engine.run import run
-from jaxlogreg._engine.solver.loop import RUNNING
+from jaxlogreg._engine.run import Driver, run
+from jaxlogreg._engine.solver.task import RUNNING
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting import _optimizers
@@ -17,15 +17,20 @@ Verdict = Callable[[Plan, Problem, Outcome], Outcome]
 
 
 def solve(
-    plan: Plan, problem: Problem, source: Source, verdict: Verdict, last: Outcome | None = None
+    driver: Driver,
+    verdict: Verdict,
+    plan: Plan,
+    problem: Problem,
+    source: Source,
+    last: Outcome | None = None,
 ) -> Outcome:
     def to_the_end(outcome: Outcome) -> Outcome:
         unlimited = problem._replace(max_iter=None)
-        return verdict(plan, unlimited, run(plan.continued(), unlimited, source, outcome))
+        return verdict(plan, unlimited, run(driver, plan.continued(), unlimited, source, outcome))
 
     if problem.optimizer is not None:
         return _optimizers.optimise(plan, problem, source, to_the_end)
-    outcome = run(plan if last is None else plan.continued(), problem, source, last)
+    outcome = run(driver, plan if last is None else plan.continued(), problem, source, last)
     if problem.max_iter is None:
         return verdict(plan, problem, outcome)
     # An iterate on its way to infinity is no answer, and only the end shows whether it is one.

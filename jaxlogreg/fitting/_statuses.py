@@ -11,11 +11,10 @@ from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import AtPoint
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum.separation import can_separate
-from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem
-from jaxlogreg._engine.solver.loop import RUNNING
-from jaxlogreg._engine.solver.proof import SAFE_MOVEMENT
+from jaxlogreg._engine.solver.cholesky_step import SAFE_CHANGE
+from jaxlogreg._engine.solver.task import RUNNING
 from jaxlogreg._engine.sources.device import Device
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting._rounding import rounding_matters
@@ -24,16 +23,18 @@ from jaxlogreg.fitting._rounding import rounding_matters
 def of_inputs(plan: Plan, problem: Problem, source: Device) -> Array:
     """Return the status that bad input earns, or `RUNNING`. Drawing a sample checks X."""
     likelihood, (_, y, weight, offset) = problem.likelihood, source.rows
-    penalties = jnp.stack(jax.tree.leaves((problem.l2, problem.kinks and problem.kinks.strength)))
+    penalties = jnp.stack(
+        jax.tree.leaves((problem.l2, problem.nonsmooth and problem.nonsmooth.strength))
+    )
     others = jax.tree.leaves((y, weight, offset, penalties, problem.init))
     # A product with 0 is NaN exactly where a value is not finite.
     is_finite = sum((0 * values).sum() for values in others) == 0
-    is_finite &= plan.samples is not None or source.is_finite()
+    is_finite &= plan.sample_rows is not None or source.is_finite()
     n_classes = (likelihood.class_weights(y, weight) > 0).sum()
     is_unbounded = problem.fit_intercept | ~problem.penalised[1:].all()
     is_bad_penalty = penalties.min() < 0
-    if isinstance(bounds := problem.kinks, Bounded):
-        lower, upper = bounds.lower, bounds.upper
+    if (bounds := problem.nonsmooth) is not None and bounds.has_bounds:
+        lower, upper = bounds.bounds
         is_bad_penalty |= ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all()
         if likelihood.ignores_shift:
             is_bad_penalty |= (bounds.is_bounded & ~problem.penalised).any()
@@ -61,7 +62,7 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
         hidden = is_flat & problem.penalised[1:].all() & problem.likelihood.can_separate
         doubtful = rounded | hidden | (status == Status.STALLED)
         status = jnp.where(doubtful, np.int32(Status.NEEDS_X64), status)
-    is_bounded = isinstance(problem.kinks, Bounded)
+    is_bounded = solved.task.objective.has_bounds
     may_run = problem.unpenalised is None or len(problem.unpenalised) or is_bounded
     if problem.likelihood.can_separate and may_run:
         objective, point, step = solved.task.objective, solved.progress.point, solved.progress.step
@@ -72,12 +73,12 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
             nothing,
         )
         is_separated = is_flat & may_separate & (harms == 0) & (helps > 0)
-        if isinstance(bounds := objective.point_kinks, Bounded):
-            ahead = jnp.where(step > 0, bounds.upper, bounds.lower)
-            is_separated &= ~(jnp.isfinite(ahead) & (jnp.abs(step) > SAFE_MOVEMENT)).any()
+        if is_bounded and (nonsmooth := objective.point_nonsmooth) is not None:
+            ahead = jnp.where(step < 0, nonsmooth.bounds.lower, nonsmooth.bounds.upper)
+            is_separated &= ~(jnp.isfinite(ahead) & (jnp.abs(step) > SAFE_CHANGE)).any()
         status = jnp.where(is_separated, np.int32(Status.SEPARATED), status)
     status = jnp.where(problem.fault == RUNNING, status, problem.fault)
-    if (sample := outcome.task.fine) is not None:  # Its weights are NaN unless X is finite.
+    if isinstance(sample := outcome.task.sample, Device):  # Its weights are NaN unless X is finite.
         status = jnp.where(jnp.isnan(sample.rows.weight[0]), np.int32(Status.NOT_FINITE), status)
     return outcome.with_status(status)
 
@@ -106,5 +107,5 @@ class _Margins(AtPoint[Array]):
         noise = eps**0.6 * jnp.linalg.norm(Z.whole(), axis=1) * jnp.linalg.norm(self.step)
         settled = may_grow & (likelihood.margins(self.logits(Z, rows), rows.y) > -np.log(eps) / 2)
         harmed = counted & ~settled & ~(gain >= -noise[:, None])
-        helped = counted & (gain > SAFE_MOVEMENT)
+        helped = counted & (gain > SAFE_CHANGE)
         return jnp.stack([harmed.any(), helped.any()]).astype(self.step.dtype)

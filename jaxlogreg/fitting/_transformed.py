@@ -17,7 +17,8 @@ from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum import absent, implicit
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Problem, Solution
-from jaxlogreg._engine.solver.loop import RUNNING
+from jaxlogreg._engine.solver import traced
+from jaxlogreg._engine.solver.task import RUNNING
 from jaxlogreg._engine.sources.device import Device
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting import _statuses
@@ -29,7 +30,9 @@ def solution(plan: Plan, problem: Problem, data: Data, standardize: bool) -> Sol
     """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
     source, may_lack = data.source, not data.has_weight.all()
     assert isinstance(source, Device)
-    numbers = {name: getattr(problem, name) for name in ("l2", "kinks", "init", "tol", "rounding")}
+    numbers = {
+        name: getattr(problem, name) for name in ("l2", "nonsmooth", "init", "tol", "rounding")
+    }
     numbers = jax.tree.map(lambda value: to_jax(value, float), numbers)
     problem, mesh = problem._replace(**numbers), jax.typeof(source.rows.X).sharding.mesh
     if not source.axes or not mesh.explicit_axes:
@@ -59,7 +62,7 @@ def _solution(
     problem, source = lax.stop_gradient((live._replace(fault=fault), live_source))
     # A bad lane's weights must not spoil what the others share.
     source = source.replace(weight=jnp.where(fault == RUNNING, source.rows.weight, 0))
-    outcome = lax.stop_gradient(solve(plan, problem, source, _statuses.verdict))
+    outcome = lax.stop_gradient(solve(traced.minimise, _statuses.verdict, plan, problem, source))
 
     objective, end = outcome.task.objective, outcome.progress
     point, status = end.point, end.status
@@ -72,10 +75,10 @@ def _solution(
         usable = (fault == RUNNING) & (status != Status.NOT_FINITE)
         outcome, raw = outcome.inner, objective.to_raw(point)
         objective = outcome.task.objective
-        point = objective.levelled(objective.from_raw(*raw))
+        point = objective.projected(objective.from_raw(*raw))
         outcome = outcome._replace(progress=outcome.progress._replace(point=point, status=status))
 
-    objective = objective._replace(likelihood=live.likelihood, l2=live.l2, kinks=live.kinks)
+    objective = objective.replace(likelihood=live.likelihood, l2=live.l2, nonsmooth=live.nonsmooth)
     point, nll = implicit.optimum(plan, outcome, nll, objective, live_source)
     # A product, since `where` would turn a failed lane's NaN derivatives into plausible zeros.
     unless_failed = jnp.where(usable, 1, jnp.nan)

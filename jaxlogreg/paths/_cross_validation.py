@@ -12,17 +12,15 @@ from jaxlogreg._data import reading
 from jaxlogreg._data.penalties import PenaltyLike, penalty
 from jaxlogreg._data.standardized import Standardized
 from jaxlogreg._data.tables import Table
-from jaxlogreg._engine import policy
 from jaxlogreg._engine.coordinates.standardize import deviations
 from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.optimum.ties import Ties
-from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
-from jaxlogreg._engine.solver.loop import Progress
+from jaxlogreg._engine.solver.task import Progress
 from jaxlogreg._engine.sources.source import Resident
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting import _ordinary
@@ -30,11 +28,11 @@ from jaxlogreg.fitting._fit import finished_model, model_of
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._model import Model
 from jaxlogreg.paths import _counts, _folds, _scales
+from jaxlogreg.paths._batches import Batches, Fit, batch_size
 from jaxlogreg.paths._folds import FoldsLike
 from jaxlogreg.paths._grids import Grid
 from jaxlogreg.paths._leave_one_out import LeaveOneOut
 from jaxlogreg.paths._path import Path
-from jaxlogreg.paths._side_by_side import Fit, Lanes
 
 Start = tuple[Array, Array] | None
 
@@ -142,7 +140,7 @@ class CrossValidation:
         problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
         train, numbers = np.array([fold.train for fold in self._folds]), range(len(self._folds))
         with _ordinary.solving():
-            if not (together := self._side_by_side(problems, train, train)):
+            if not (together := self._in_batches(problems, train, train)):
                 return [[FoldFit.of(*fit) for fit in self._in_fold(k, problems)] for k in numbers]
         objective, fits = together
         return [
@@ -176,10 +174,10 @@ class CrossValidation:
         data, weight = self._data, self._rows.weight
         train = np.array([weight, *(fold.train for fold in self._folds)])
         scored = np.array([weight, *(fold.test for fold in self._folds)])
-        if together := self._side_by_side(problems, train, scored):
-            objective, lanes = together
-            models = [self._model(objective, *own) for own in zip(problems, lanes, strict=True)]
-            losses = np.transpose([fit.losses[1:] for fit in lanes])
+        if together := self._in_batches(problems, train, scored):
+            objective, batched = together
+            models = [self._model(objective, *own) for own in zip(problems, batched, strict=True)]
+            losses = np.transpose([fit.losses[1:] for fit in batched])
         else:
             fits = self._fits(data, problems, self._last_start())
             models = [finished_model(*fit, data, self._options) for fit in fits]
@@ -192,32 +190,34 @@ class CrossValidation:
                     losses[number, k] = end.task.objective.ask(rows, Gradient, point).value
         return models, losses / scored[1:].sum(axis=1, keepdims=True)
 
-    def _side_by_side(
+    def _in_batches(
         self, problems: list[Problem], train: np.ndarray, scored: np.ndarray
     ) -> tuple[Objective, list[Fit]] | None:
         """Return the fits of some sets of rows, if all can share their passes."""
         data, first = self._data, problems[0]
         plan = self._options.plan(first, data.source, n_fits=len(problems))
-        n_lanes = policy.lanes(plan, len(problems) * len(train))
-        is_bounded = isinstance(first.kinks, Bounded)
-        if n_lanes == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
+        size = batch_size(plan, len(problems) * len(train))
+        is_bounded = first.nonsmooth is not None and first.nonsmooth.has_bounds
+        if size == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
             return None
         outcome, _ = _ordinary.outcome(plan, first._replace(init=self._last_start()), data)
-        if outcome.task.objective.basis.is_mixed:
+        if outcome.task.objective.basis.is_whitened:
             return None
 
         shares = np.array([[self._share(own)] for own in train])
         l2 = np.array([shares * each.l2 for each in problems])
-        strengths = [shares * each.kinks.strength for each in problems if each.kinks is not None]
+        strengths = [
+            shares * each.nonsmooth.strength for each in problems if each.nonsmooth is not None
+        ]
         l1 = np.array(strengths) if strengths else None
         has_ties = l1 is not None and data.columns.has_shrunk_levels
-        lanes = Lanes(plan, outcome.task, l1, l2, train, scored, has_ties)
-        fits = lanes.fitted(outcome.progress.point, n_lanes)
+        batches = Batches(plan, outcome.task, l1, l2, train, scored, has_ties)
+        fits = batches.fitted(outcome.progress.point, size)
         return None if fits is None else (outcome.task.objective, fits)
 
     def _model(self, objective: Objective, problem: Problem, fit: Fit) -> Model:
         point, nll = fit.points[0], fit.losses[0]
-        value = nll + objective._replace(kinks=problem.kinks, l2=problem.l2).penalty(point)
+        value = nll + objective.replace(nonsmooth=problem.nonsmooth, l2=problem.l2).penalty(point)
         solution = Solution(
             *objective.to_raw(point),
             free=objective.basis.free,
@@ -271,9 +271,9 @@ def _checked(table: Table, options: Options) -> reading.Data:
 
 
 def _kind(problem: Problem) -> tuple[bool, bool, bytes]:
-    """Return what must be alike in two problems for them to share a plan and a survey."""
+    """Return what must be alike for two problems to share a plan and their preprocessing."""
     return (
-        problem.kinks is None,
+        problem.nonsmooth is None,
         bool((problem.l2[1:] == problem.l2[-1]).all()),
         np.asarray(problem.unpenalised).tobytes(),
     )
@@ -288,19 +288,21 @@ def _continued(plan: Plan, ends: list[Outcome], problems: list[Problem]) -> Outc
     last = ends[-1]
     point, memory = last.progress.point, last.progress.memory
     strengths = [
-        each.l2.sum() + (0 if each.kinks is None else each.kinks.strength.sum())
+        each.l2.sum() + (0 if each.nonsmooth is None else each.nonsmooth.strength.sum())
         for each in problems
     ]
     if (
-        len(ends) == 2 and last.span is None
+        len(ends) == 2 and last.row_space is None
     ):  # A path is nearly straight in the penalty's logarithm.
         before, ahead = np.diff(np.log(strengths))
         if 0 < ahead / before < 2 and abs(ahead) < 1:
             further = point + ahead / before * (point - ends[0].progress.point)
             point = (
-                further if problems[-1].kinks is None else np.where(further * point > 0, further, 0)
+                further
+                if problems[-1].nonsmooth is None
+                else np.where(further * point > 0, further, 0)
             )
     progress = Progress.at(point)
-    if memory is not None and not plan.needs_hessian and plan.samples is None:
+    if memory is not None and not plan.needs_hessian and plan.sample_rows is None:
         progress = progress._replace(memory=memory.for_another_fit())
     return last._replace(progress=progress)

@@ -10,7 +10,6 @@ from jaxlogreg._engine.objective.derivatives import Gradient
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Moments
 from jaxlogreg._engine.optimum import absent
-from jaxlogreg._engine.penalties.bounded import Bounded
 from jaxlogreg._engine.problem import Problem
 from jaxlogreg.fitting import _ordinary
 from jaxlogreg.fitting._fit import fit_quietly
@@ -48,11 +47,9 @@ def of_lasso(problem: Problem, data: Data, rows: Rows, options: Options) -> tupl
 
 def _least_l1(problem: Problem, data: Data, rows: Rows, options: Options) -> float:
     """Return the multiple of the problem's l1 that matches the loss's steepest slope at rest."""
-    assert problem.kinks is not None
-    strength = problem.kinks.strength[1:]
-    lower, upper = np.full((2, len(strength)), [[-np.inf], [np.inf]])
-    if isinstance(problem.kinks, Bounded):
-        lower, upper = problem.kinks.lower[1:], problem.kinks.upper[1:]
+    assert problem.nonsmooth is not None
+    strength = problem.nonsmooth.strength[1:]
+    lower, upper = (side[1:] for side in problem.nonsmooth.bounds)
     intercept, coef = _at_rest(data, rows, options, strength == 0, lower, upper)
 
     problem = absent.left_out(problem, data.has_weight)

@@ -22,8 +22,10 @@ from support import (
 )
 
 import jaxlogreg as jlr
-from jaxlogreg._engine import descent
+from jaxlogreg._data.labels.on_device import WIDEST_RANGE
 from jaxlogreg._engine.sources import placement
+from jaxlogreg._engine.sources.device import Device
+from jaxlogreg._engine.sources.sample import PILOT
 from jaxlogreg.model import _products
 
 
@@ -41,38 +43,40 @@ def reads(monkeypatch):
 
 
 @pytest.fixture
-def stages(monkeypatch):
-    """The arguments of each compiled run, with the steps that it took."""
-    calls, plain = [], descent._compiled_run
+def passes(monkeypatch):
+    """The source and the query of each pass on a device."""
+    calls = []
+    for name in ("sum", "with_curvature"):
 
-    def recorded(*arguments):
-        calls.append((arguments, (end := plain(*arguments)).n_iter))
-        return end
+        def recorded(source, query, plain=getattr(Device, name)):  # noqa: B008
+            calls.append((source, query))
+            return plain(source, query)
 
-    monkeypatch.setattr(descent, "_compiled_run", recorded)
+        monkeypatch.setattr(Device, name, recorded)
     return calls
 
 
 @pytest.mark.parametrize("dtype", slow_except(0, of=[np.float32, jnp.bfloat16]))
-def test_a_tall_fit_stays_on_its_device_and_searches_in_float32(reads, stages, dtype):
+def test_a_tall_fit_stays_on_its_device_and_is_mostly_in_float32(reads, passes, dtype):
     X, y = sample(300_000, 8)
     X, weight = (X + 20).astype(dtype), 1.0 + np.arange(300_000) % 2
     data = on_second_device(X, 5 * y - 2, weight, committed=dtype == np.float32)
     model = jlr.fit(*data[:2], sample_weight=data[2])
-    assert len(reads) <= 8
-    assert max(reads) < len(y) / 2
+    assert len(reads) <= 35
+    assert sorted(reads)[-3:] == [9 * 9, (PILOT + 1) * 8, WIDEST_RANGE]  # No sample comes back.
     want = jlr.fit(X.astype(float), y, sample_weight=weight)
     np.testing.assert_allclose(estimates(model), estimates(want), rtol=1e-7)
     assert model.classes.tolist() == [-2, 3]
 
-    (plan, precision, task, *rest), steps = stages[-1]
-    assert {arguments[1] for arguments, _ in stages[:-1]} == {"search"}
-    assert (precision, steps <= 2) == ("full", True)
-    assert task.source.rows.X.unsafe_buffer_pointer() == data[0].unsafe_buffer_pointer()
-    assert task.source.rows.weight.devices() == data[0].devices()
+    assert all(source.rows.X.devices() == data[0].devices() for source, _ in passes)
+    whole = [(source, query) for source, query in passes if source.shape == X.shape]
+    in_float64 = [(source, query) for source, query in whole if source.dtype is None]
+    assert 1 <= len(in_float64) <= 2 < len(whole)
+    source, query = in_float64[-1]
+    assert source.rows.X.unsafe_buffer_pointer() == data[0].unsafe_buffer_pointer()
     with jax.enable_x64(True):
-        program = jax.jit(descent._run, static_argnums=(0, 1)).trace(plan, precision, task, *rest)
-        temporaries = program.lower().compile().memory_analysis().temp_size_in_bytes
+        program = jax.jit(Device.sum).lower(source, query).compile()
+    temporaries = program.memory_analysis().temp_size_in_bytes
     assert temporaries < X.astype(jnp.bfloat16).nbytes  # No room for even the narrowest copy.
 
 
@@ -216,7 +220,7 @@ def test_a_card_that_runs_out_of_memory_leaves_the_fit_to_the_cpu(monkeypatch, m
     want, second = jlr.fit(X, y).coef, jax.devices("cpu")[1]
     monkeypatch.setattr(placement, "LEAST_BYTES", 0)
     monkeypatch.setattr(placement, "worth_moving", lambda _, device: device == second)
-    monkeypatch.setattr(descent, "_compiled_run", full)
+    monkeypatch.setattr(Device, "sum", full)
     if not has_cpu:  # As under JAX_PLATFORMS=cuda.
         monkeypatch.setattr(placement, "cpu", lambda: second)
     with jax.default_device(second):

@@ -93,7 +93,7 @@ def test_it_is_differentiated_under_a_transform(x64):
 @pytest.mark.parametrize("name", ["complete", "rare level", "reference level", "combination"])
 def test_separation_is_named(name):
     X, y, columns = separated(name)
-    with pytest.raises(jlr.SeparationError, match="pass l2") as caught:
+    with pytest.raises(jlr.SeparationError, match=r"(?i)pass l2") as caught:
         jlr.fit(X, y, loss=Probit())
     assert caught.value.columns == columns
 

@@ -57,7 +57,7 @@ def test_slopes_and_rises_are_those_of_the_value(make, strength, point, step):
     np.testing.assert_array_equal(penalty.is_kink(point), Penalty.is_kink(penalty, point))
     rise = (penalty.value(point + step) - penalty.value(point)).sum()
     for method in (type(penalty).rise, Penalty.rise):
-        assert method(penalty, point, point + step) == pytest.approx(rise, abs=1e-14)
+        assert method(penalty, point, point + step).sum() == pytest.approx(rise, abs=1e-14)
 
 
 _slopes = jax.jit(jax.grad(lambda penalty, point: penalty.value(point).sum(), 1))

@@ -18,23 +18,22 @@ from support import sharded, slow
 
 from jaxlogreg import core
 from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.likelihoods.binary_batch import BinaryBatch
 from jaxlogreg._engine.likelihoods.custom import Custom
 from jaxlogreg._engine.likelihoods.firth import Firth
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
-from jaxlogreg._engine.likelihoods.side_by_side import SideBySide
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import EachHessian, Gradient, OfCurvature
+from jaxlogreg._engine.objective.derivatives import Gradient, OfCurvature
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.objective.query import AtPoint, Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import OUTLIER
 from jaxlogreg._engine.sources import placement
-from jaxlogreg._engine.sources.device import Device
+from jaxlogreg._engine.sources.device import Device, _entries
 from jaxlogreg._engine.sources.fingerprint import fingerprint
 from jaxlogreg._engine.sources.host import Host
-from jaxlogreg._engine.sources.memory import InMemory
 from jaxlogreg._engine.sources.sparse import Sparse
-from jaxlogreg._engine.sources.stream import Batch, Streamed
+from jaxlogreg._engine.sources.stream import LabelledRows, Streamed
 from jaxlogreg.testing import labels, reals
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -42,7 +41,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 N, D, K = 8, 3, 3
 PLAIN = Basis(np.array([1.0, -2, 0.5]), np.array([0.9, 2, 0.5, 1]), np.ones(4, bool))
 MIX = np.triu(np.arange(1.0, 17).reshape(4, 4)) / 10
-MIXED = PLAIN._replace(mix=MIX, row_mix=MIX)
+MIXED = PLAIN._replace(whitening=MIX, row_whitening=MIX)
+SHARES = np.array([1, 0.5, 0.25])
 COLUMNS = np.array([0, 2])
 
 
@@ -50,7 +50,7 @@ def logistic(z, y):
     return core.nll(z[None], np.ones(1), y)
 
 
-def side_by_side(z, y):
+def of_batch(z, y):
     return y[np.array([2, 1, 2])] @ jax.vmap(logistic, (0, None))(z, y[0])
 
 
@@ -76,9 +76,9 @@ LIKELIHOODS = {
     "multinomial": (lambda: Multinomial(K), logistic, POSITIONS),
     "soft": (lambda: Multinomial(K), soft, reals((N, K), 1).map(lambda y: y.round(2) ** 2)),
     "custom on K": (lambda: Custom.of(focal, float, (K,)), focal, POSITIONS),
-    "side by side": (
-        lambda: SideBySide(np.array([1, 0, 1])),
-        side_by_side,
+    "batch": (
+        lambda: BinaryBatch(np.array([1, 0, 1])),
+        of_batch,
         reals((N, 3), 1).map(abs),
     ),
     "custom": (lambda: Custom.of(brier, float), brier, labels(N)),
@@ -96,14 +96,14 @@ jax.tree_util.register_dataclass(InBlocks)
 
 
 def streamed(rows):
-    labelled = Batch(rows, rows.y)
+    labelled = LabelledRows(rows, rows.y)
     batches = [labelled.take(range(3)), labelled.take(range(3, N))]
     return Streamed(lambda: batches, rows, N, fingerprint(rows))
 
 
 SOURCES = {
     "host": Host,
-    "host, mixed": Host,
+    "host, whitened": Host,
     "stream": streamed,
     "sparse": lambda rows: Sparse.of(rows._replace(X=sparse.csr_array(rows.X)), True, 2**20),
     "device": InBlocks,
@@ -116,11 +116,12 @@ class Truth:
 
     def __init__(self, loss, basis, rows, point, vector):
         self.rows, self.point, self.vector = rows, point, vector
-        self.unmixed = jnp.c_[jnp.ones(N), rows.X - basis.centre] * basis.scale
-        self.Z = self.unmixed @ basis.mix
+        self.unwhitened = jnp.c_[jnp.ones(N), rows.X - basis.centre] * basis.scale
+        self.Z = self.unwhitened @ basis.whitening
         self.each_loss = lambda logits: rows.weight * jax.vmap(loss)(logits, rows.y)
         self.logits = self.logits_at(point)
         self.value, self.gradient = jax.value_and_grad(self.total)(point.ravel())
+        self.is_batch = loss is of_batch
         self.hessian = jax.hessian(self.total)(point.ravel())
         k = point.size // len(point)
         self.blocks = jnp.einsum("akbk->kab", self.hessian.reshape(D + 1, k, D + 1, k))
@@ -133,6 +134,20 @@ class Truth:
 
     def total(self, point):
         return self.each_loss(self.logits_at(point)).sum()
+
+    def values(self):
+        """A batch has one for each member."""
+        if not self.is_batch:
+            return self.value
+        losses = jax.vmap(jax.vmap(logistic, (0, None)))(self.logits, self.rows.y[:, 0])
+        return self.rows.weight @ (self.rows.y[:, np.array([2, 1, 2])] * losses)
+
+    def ranges(self):
+        y, classes = self.rows.y, np.arange(max(self.point[0].size, 2))
+        own = (y > 0 if y.ndim == 2 else abs(y[:, None] - classes) < 1)[:, None]
+        own, Z = own & (self.rows.weight[:, None, None] > 0), self.Z[..., None]
+        low, high = jnp.where(own, Z, np.inf).min(0), jnp.where(own, Z, -np.inf).max(0)
+        return low, high, 1.0 * own.any(axis=(0, 1))
 
     def gram(self, weights, Z=None):
         Z = self.Z if Z is None else Z
@@ -154,25 +169,24 @@ class Truth:
 
 
 EXPECTED = {
-    "Gradient": lambda t: (t.value, t.gradient),
+    "Gradient": lambda t: (t.values(), t.gradient),
     "Hessian": lambda t: (t.value, t.gradient, t.hessian, (t.Z.T**4 @ (t.curvature != 0)).ravel()),
     "HessianDiagonal": lambda t: [(t.Z.T**k @ abs(t.curvature)).ravel() for k in (1, 2)],
-    "SharedHessian": lambda t: t.gram(abs(t.curvature).mean(axis=1)),
-    "HessianRoot": lambda t: t.gram(abs(t.curvature).sum(axis=1), t.unmixed),
+    "LogitGram": lambda t: t.gram(abs(t.curvature) @ SHARES[: t.curvature.shape[1]]),
+    "HessianRoot": lambda t: t.gram(abs(t.curvature).sum(axis=1), t.unwhitened),
     "WholeHessian": lambda t: t.hessian,
     "Product": lambda t: t.hessian @ t.vector.ravel(),
-    "EachHessian": lambda t: t.each_hessian,
     "FirthGradient": Truth.firth,
     "NotFinite": lambda t: 0.0,
+    "ClassRanges": Truth.ranges,
     "Moments": lambda t: [t.rows.weight @ t.Z**k for k in (1, 2)],
     "Distances": lambda t: (t.Z[:, 1:] ** 2).sum(axis=1),
     "Gram": Truth.some_gram,
     "GramRoot": Truth.some_gram,
     "PlainGram": lambda t: t.gram(t.rows.weight),
-    "Movement": lambda t: (abs(t.Z @ t.vector).reshape(N, -1) * (t.curvature != 0)).max(),
+    "LogitChange": lambda t: (abs(t.Z @ t.vector).reshape(N, -1) * (t.curvature != 0)).max(0),
 }
 DENSE = {"Distances", "NotFinite"}
-PER_ROW = {"EachHessian", "Distances"}
 
 
 def all_queries(parent=Query):
@@ -191,18 +205,17 @@ def cases():
                 needs_likelihood = issubclass(kind, AtPoint)
                 if likelihood != "binary" and (name == "FirthGradient" or not needs_likelihood):
                     continue
-                if (name in PER_ROW and source == "stream") or (
-                    name in DENSE and source == "sparse"
-                ):
+                if name in DENSE and source == "sparse":
                     continue
-                if likelihood == "custom on K" and name in PER_ROW:  # Its Hessians are not kept.
+                if name == "Distances" and source not in ("host", "host, whitened", "device"):
                     continue
                 # A shard answers as a device does, and only the merging of answers differs.
                 if source == "sharded" and likelihood not in ("binary", "multinomial"):
                     continue
-                # Fits side by side form no Hessian, and their rows are on the host.
-                if likelihood == "side by side" and (
-                    name in ("Hessian", "WholeHessian") or source not in ("host", "sparse")
+                # The fits of a batch form no Hessian, and their rows are on the host.
+                if likelihood == "batch" and (
+                    name in ("Hessian", "WholeHessian", "ClassRanges")
+                    or source not in ("host", "sparse")
                 ):
                     continue
                 compiles = source in ("device", "sharded") or likelihood.startswith("custom")
@@ -227,22 +240,17 @@ def answer(kind, likelihood, source, basis, point, vector):
     name = kind.__name__
     values = {"basis": basis, "likelihood": likelihood, "point": point.ravel(), "root": MIX}
     values |= {"columns": COLUMNS, "step": vector, "vector": vector.ravel()}
+    values["shares"] = SHARES[: point[0].size]
     query = kind(*(values[field.name] for field in dataclasses.fields(kind)))
-    if name not in PER_ROW:
-        result = source.sum(query)
-        keeps = isinstance(source, InMemory) and likelihood.has_compact_hessians
-        if keeps and issubclass(kind, OfCurvature):
-            _, curved = source.expand(Gradient(basis, likelihood, point.ravel()))
-            np.testing.assert_allclose(curved.sum(query), result, rtol=1e-9, atol=1e-10)
-        return result.T @ result if name.endswith("Root") else result
-    per_row = jax.jit(type(source).per_row) if source.traits.traceable else type(source).per_row
+    if name == "Distances" and source.traits.compiled:
+        return jax.jit(lambda source, query: source._pass(_entries, query)[1])(source, query)
     if name == "Distances":
-        return per_row(source, query)
-    hessians = per_row(source, EachHessian(basis, likelihood, point.ravel()))
-
-    hessians = jax.device_get(hessians)
-    units = np.eye(point[0].size).reshape(-1, 1, *likelihood.shape).repeat(N, axis=1)
-    return np.stack([hessians.times(unit).reshape(N, -1) for unit in units], axis=1)
+        return source.per_row(query)
+    result = source.sum(query)
+    if likelihood.has_compact_hessians and issubclass(kind, OfCurvature):
+        _, kept = source.with_curvature(Gradient(basis, likelihood, point.ravel()))
+        np.testing.assert_allclose(kept.sum(query), result, rtol=1e-9, atol=1e-10)
+    return result.T @ result if name.endswith("Root") else result
 
 
 @pytest.mark.parametrize(("kind", "likelihood", "source"), list(cases()))
@@ -256,16 +264,17 @@ def test_a_query_equals_autodiff(kind, likelihood, source, data, seed, size):
     rows = Rows(X, data.draw(outcomes), weight, random.normal(size=(N, *shape)))
     point, vector = random.normal(size=(2, D + 1, *shape))
     made = SOURCES[source](rows)
-    basis = made.stored_basis or (MIXED if source == "host, mixed" else PLAIN)
+    basis = made.stored_basis or (MIXED if source == "host, whitened" else PLAIN)
 
     got = answer(kind, make(), made, basis, size * point, vector)
-    basis = basis if basis.mix is not None else basis._replace(mix=np.eye(D + 1))
-    want = truth(likelihood)(basis._replace(row_mix=None), rows, size * point, vector)[
+    basis = basis if basis.whitening is not None else basis._replace(whitening=np.eye(D + 1))
+    want = truth(likelihood)(basis._replace(row_whitening=None), rows, size * point, vector)[
         kind.__name__
     ]
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         # Terms can cancel, so rounding scales with the largest sum, not with each.
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * (1 + np.abs(theirs).max()))
+        largest = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * (1 + largest))
 
 
 @pytest.mark.parametrize("classes", [2, K])

@@ -9,20 +9,20 @@ from scipy import sparse
 from support import classes_sample, cpu_only, sample, sharded, slow, slow_except, violation
 
 import jaxlogreg as jlr
-from jaxlogreg._engine import policy
+from jaxlogreg._engine import policy, work
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.policy import Request, choose
 from jaxlogreg._engine.sources.source import Traits
 
 # The shape, the options, and words from the plan.
 ROUTES = {
-    "sampled": ((14_000, 3, 2), {}, "samples"),
-    "sampled lasso": ((14_000, 3, 2), {"l1": 1500}, "samples"),
-    "wide ridge": ((320, 300, 2), {"l2": 1}, "conjugate"),
-    "probe": ((320, 40, 8), {"l2": 0.1}, "conjugate"),
-    "mostly ridge": ((320, 40, 8), {"l2": np.r_[0, 0, np.ones(38)]}, "conjugate"),
-    "wide lasso": ((320, 300, 2), {"l1": 3}, "working set|conjugate"),
-    "few rows": ((24, 60, 3), {"l2": 1}, "span|conjugate|Hessian"),
+    "sampled": ((14_000, 3, 2), {}, "sample"),
+    "sampled lasso": ((14_000, 3, 2), {"l1": 1500}, "sample"),
+    "wide ridge": ((320, 300, 2), {"l2": 1}, "Newton-CG"),
+    "probe": ((320, 40, 8), {"l2": 0.1}, "Newton-CG"),
+    "mostly ridge": ((320, 40, 8), {"l2": np.r_[0, 0, np.ones(38)]}, "Newton-CG"),
+    "wide lasso": ((320, 300, 2), {"l1": 3}, "working set|Newton-CG"),
+    "few rows": ((24, 60, 3), {"l2": 1}, "row space|Newton-CG|Hessian"),
 }
 # The tests are compiled without optimisation, to save time. Users' programs are not.
 OPTIMISED = {"xla_backend_optimization_level": 3}
@@ -91,7 +91,7 @@ def test_episodes_in_float32_and_a_forgotten_penalty():
     X, y = np.random.default_rng(0).normal(size=(3, 10, 2048)), np.arange(10) % 5
     with jax.enable_x64(False):
         models = jax.vmap(lambda X, l2: jlr.fit(X, y, l2=l2))(X, np.array([1, 1e-6, 0]))
-    assert "span" in models.plan
+    assert "row space" in models.plan
     assert models.status[0] == jlr.Status.CONVERGED
     assert models.status[1] in (jlr.Status.CONVERGED, jlr.Status.NEEDS_X64)
     assert models.status[2] == jlr.Status.SEPARATED
@@ -125,9 +125,9 @@ def test_wide_coefficients_are_within_a_millionth_of_the_largest(l2, light):
 
 def test_newton_takes_over_when_conjugate_gradients_stall(monkeypatch):
     X, y = classes_sample(320, 40, 8)
-    monkeypatch.setattr(policy, "gives_up", lambda *_: np.True_)
+    monkeypatch.setattr(work.Work, "is_exhausted", lambda counter, _: counter.spent > 0)
     model = jlr.fit(X, y, l2=0.1)
-    assert model.plan.startswith("Newton's method")
+    assert model.plan.startswith("Newton-Cholesky")
     assert violation(model, X, y, l2=0.1) < 1e-9
 
 
@@ -199,7 +199,7 @@ def test_a_new_number_of_columns_compiles_nothing(caplog):
 def test_an_optimizer_runs_at_any_width_and_solves_nothing_first(monkeypatch):
     X, y = classes_sample(400, 150, 70)
     y[:70] = range(70)
-    monkeypatch.setattr("jaxlogreg._engine.descent._run", None)
+    monkeypatch.setattr("jaxlogreg._engine.solver.eager._run_stage", None)
     with pytest.warns(jlr.ConvergenceWarning):
         model = jlr.fit(X, y, l2=1, solver=optax.adam(0.05), max_iter=5)
     assert model.history[-1] < model.history[0]
@@ -237,7 +237,7 @@ def test_only_an_unpenalised_fit_has_a_limit_of_size(transformed):
         Shape(50_000, 768, 100),
         Request(one_l2=True, transformed=transformed),
     )
-    assert not choose(probe, Traits(traceable=transformed), request).forms_hessian
+    assert not choose(probe, Traits(compiled=transformed), request).forms_hessian
     with pytest.raises(ValueError, match="limit is 10,000"):
         choose(probe, Traits(), request._replace(n_unpenalised=768))
 

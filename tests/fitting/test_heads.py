@@ -12,7 +12,7 @@ from support import classes_sample, estimates, on_second_device, sharded, slow, 
 import jaxlogreg as jlr
 from jaxlogreg._engine.likelihoods.multinomial import Multinomial
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Gradient, HessianDiagonal, SharedHessian
+from jaxlogreg._engine.objective.derivatives import Gradient, HessianDiagonal, LogitGram
 
 X, y = classes_sample()
 N, K = len(y), 3
@@ -225,10 +225,12 @@ def test_more_than_a_thousand_classes():
     assert np.abs(X.T @ residual + 10 * model.coef).max() < 1e-5
 
 
-@pytest.mark.parametrize("kind", [Gradient, HessianDiagonal, SharedHessian])
-def test_a_block_of_logits_is_in_proportion_to_the_coefficients(kind):
+@pytest.mark.parametrize(
+    ("kind", "more"), [(Gradient, []), (HessianDiagonal, []), (LogitGram, [np.ones(25_000)])]
+)
+def test_a_block_of_logits_is_in_proportion_to_the_coefficients(kind, more):
     K, basis = 25_000, Basis(np.zeros(63), np.ones(64), np.ones(64, bool))
-    assert kind(basis, Multinomial(K), np.zeros(64 * K)).block_rows(2**22) <= 64
+    assert kind(basis, Multinomial(K), np.zeros(64 * K), *more).block_rows(2**22) <= 64
 
 
 def test_an_absent_class_needs_no_intercept_if_none_is_fitted(x64):

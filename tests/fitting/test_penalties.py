@@ -17,7 +17,7 @@ from support import (
 )
 
 import jaxlogreg as jlr
-from jaxlogreg._engine.solver import exact
+from jaxlogreg._engine.solver import cholesky_step
 
 
 @pytest.mark.parametrize(
@@ -184,8 +184,8 @@ def test_the_ridge_grid_ignores_the_columns_origin(kind):
 
 @pytest.mark.parametrize("solver", ["auto", "newton"])
 def test_a_lasso_with_flat_directions_needs_few_factorisations(monkeypatch, solver):
-    random, solves, solve = np.random.default_rng(0), [], exact.cholesky
-    monkeypatch.setattr(exact, "cholesky", lambda *args: solves.append(1) or solve(*args))
+    random, solves, solve = np.random.default_rng(0), [], cholesky_step.cholesky
+    monkeypatch.setattr(cholesky_step, "cholesky", lambda *args: solves.append(1) or solve(*args))
     X, y = random.normal(size=(500, 420)), random.integers(2, size=500)
     offset = 30 * random.normal(size=500)  # Few rows have any curvature.
     model = jlr.fit(X, y, l1=3, offset=offset, solver=solver)

@@ -32,7 +32,8 @@ def test_it_leads_with_the_level_that_lacks_a_class(level, called):
 
 def test_a_combination_blames_no_one_column():
     text = message(*separated("combination")[:2])
-    assert text.startswith("No column gives the outcome away by itself")
+    assert text.startswith("Pass l2=1.0")
+    assert "No column gives the outcome away by itself" in text
     assert "leave out" not in text
 
 

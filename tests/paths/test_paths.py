@@ -173,7 +173,7 @@ def test_penalties_and_folds_side_by_side_equal_separate_fits(kind, d, name):
     path = jlr.fit_path(
         kind(X), y, sample_weight=weight, offset=offset, cv=fold, **{name: strengths}
     )
-    assert "beside other penalties" in path.models[0].plan
+    assert "in a batch" in path.models[0].plan
 
     def fit(own, strength):
         penalty = {name: strength * own.sum() / weight.sum()}
@@ -206,7 +206,7 @@ def test_a_very_wide_ridge_path_keeps_to_the_span_of_its_rows(largest_unit):
     X[:, 0] *= largest_unit
     options = {"l2": np.geomspace(1000, 10, 8), "cv": 2}
     got, want = (jlr.fit_path(table, y, **options) for table in (X, sparse.csr_array(X)))
-    assert "span" not in jlr.fit(X, y, l2=10).plan
-    assert "span" in got.models[-1].plan
+    assert "row space" not in jlr.fit(X, y, l2=10).plan
+    assert "row space" in got.models[-1].plan
     np.testing.assert_allclose(got.cv_loss, want.cv_loss, rtol=1e-6)
     np.testing.assert_allclose(got.models[-1].coef, want.models[-1].coef, atol=1e-8)

@@ -57,7 +57,7 @@ def weighted(
             f"class_weight is {class_weight!r}. Pass 'balanced', or a mapping from class to weight."
         )
     change = functools.partial(_reweighted, factors, labels, likelihood.takes_raw_labels)
-    return source.mapped(jax.jit(change) if source.traits.traceable else change)
+    return source.mapped(jax.jit(change) if source.traits.compiled else change)
 
 
 def _require_positions(likelihood: Likelihood, y: Array, weight: Array) -> None:

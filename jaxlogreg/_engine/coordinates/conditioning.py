@@ -14,7 +14,6 @@ from jaxlogreg._common.arrays import (
     Flag,
     Scalar,
     absolute,
-    assigned,
     fori_loop,
     identity,
     matmul,
@@ -23,74 +22,16 @@ from jaxlogreg._common.arrays import (
     when,
     while_loop,
 )
-from jaxlogreg._common.lanes import lane_by_lane
+from jaxlogreg._common.batching import one_by_one
 from jaxlogreg._common.linalg import cholesky, triangle, triangular_solve
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.objective.statistics import OUTLIER
-from jaxlogreg._engine.sources.sample import scattered
 
 ALIASED = 1e-11  # R's glm drops a column when less than this share of it is new.
-MEDIAN_ROWS = 31  # Their median is within a quarter of a standard deviation of the table's.
-RARE = 3  # A column that departs from its centre in no more rows of a pilot than this is rare.
 
 
 def rounding(dtype: DType) -> float:
     """Return the relative error to expect in data of this type. Text files keep 15 digits."""
     return 3e-7 if np.dtype(dtype) == np.float32 else 1e-14
-
-
-class Medians(NamedTuple):
-    """Each column's centre and spread, which neither outliers nor weightless junk can move.
-
-    Attributes:
-        centre: A value of the column itself, so that a constant becomes exactly 0.
-        spread: The median of the deviations from it that are not 0; 0 if none was seen.
-    """
-
-    centre: Array
-    spread: Array
-
-    @classmethod
-    def of(cls, rows: Rows, dtype: DType, all_counted: bool = False) -> "Medians":
-        xp = namespace(rows)
-        counted = np.ones(len(rows.X), bool) if all_counted else rows.weight > 0
-        some = rows.X[scattered(counted, MEDIAN_ROWS)].T.astype(dtype).copy()  # A column a row.
-        centre = xp.sort(some, axis=1)[:, MEDIAN_ROWS // 2].copy()
-        deviations = xp.sort(xp.abs(some - centre[:, None]), axis=1)
-        middle = xp.minimum((MEDIAN_ROWS + (deviations == 0).sum(axis=1)) // 2, MEDIAN_ROWS - 1)
-        return cls(centre, deviations[np.arange(len(centre)), middle])
-
-    def basis(self, rows: Rows, fit_intercept: Flag, rounding: Array | float) -> Basis:
-        """Return coordinates of about unit spread. `rows` supply that of the rare columns."""
-        xp, (centre, spread) = namespace(self, rows), self
-        if xp is not np:
-            spread = xp.where(spread > 0, spread, _furthest(rows.X, rows.weight, centre))
-        elif len(rare := np.flatnonzero(spread == 0)):
-            furthest = _furthest(rows.X.take(rare, axis=1), rows.weight, centre[rare])
-            spread = assigned(spread.copy(), rare, furthest)
-        spread = xp.where(fit_intercept, spread, xp.hypot(spread, centre))
-        spread = xp.maximum(xp.where(spread > 0, spread, 1), 1e3 * rounding * xp.abs(centre))
-        scale = xp.concatenate([xp.ones(1, spread.dtype), 1 / spread])
-        free = xp.concatenate([xp.atleast_1d(fit_intercept), xp.ones(len(centre), bool)])
-        return Basis(centre * fit_intercept, scale, free)
-
-    def yardstick(self, pilot: Array) -> Basis:
-        """Return the coordinates in which a row's length says how unusual it is."""
-        xp, dtype = namespace(self, pilot), self.centre.dtype
-        spread = xp.where(self.spread > 0, self.spread, 1)
-        squares = xp.minimum(((pilot - self.centre) / spread) ** 2, OUTLIER**2)
-        # Any departure from a rare column makes a row very unusual, whether or not the pilot
-        # happened to meet it.
-        variance = squares.mean(axis=0) * (xp.count_nonzero(squares, axis=0) > RARE)
-        scale = 1 / (spread * xp.sqrt(variance) + float(np.finfo(dtype).max) ** -0.2)
-        return Basis(self.centre, xp.append(dtype.type(1), scale), xp.ones(len(scale) + 1, bool))
-
-
-def _furthest(X: Array, weight: Array, centre: Array) -> Array:
-    """Return each column's largest deviation in a row that counts."""
-    xp = namespace(X, weight, centre)
-    return xp.where(weight[:, None] > 0, absolute(X - centre), 0).max(axis=0)
 
 
 class _Columns(NamedTuple):
@@ -164,8 +105,8 @@ def whitened(basis: Basis, root: Array, l2: Array, data_rounding: Array) -> Basi
     # They are one loop so that a program holds them once.
     recipes, lengths, first, is_new = fori_loop(2, sifted, _Round(eye, length, eye, basis.free))
     second = xp.where(lengths > 0, recipes / lengths, eye)
-    mixes = matmul(first, second), second * is_new[:, None]
-    return Basis(basis.centre, basis.scale / length, lengths > 0, *mixes)
+    both = matmul(first, second), second * is_new[:, None]
+    return Basis(basis.centre, basis.scale / length, lengths > 0, *both)
 
 
 def conditioned(
@@ -174,7 +115,7 @@ def conditioned(
     """Return coordinates in which `gram`, with the penalty, is well conditioned.
 
     Columns are always scaled. They are `whitened`, which takes a QR decomposition of all the rows,
-    only if their Gram matrix would lose half its digits. A traced basis has a `mix` either way.
+    only if their Gram matrix would lose half its digits. If traced, it has a whitening anyway.
 
     Args:
         gram: A mean of z z' in `basis`, which may be that of a sample.
@@ -182,17 +123,17 @@ def conditioned(
     """
     xp, seen = namespace(basis, gram, l2), _Columns.of(basis, gram.diagonal(), l2, data_rounding)
 
-    def mixed() -> Basis:
+    def by_qr() -> Basis:
         R = root()
         new = whitened(basis, R, l2, data_rounding)
         if xp is not np:
             return new
         whole = _Columns.of(basis, (R**2).sum(axis=0), l2, data_rounding)
-        return new.unmixed() if whole.are_plain(R.T @ R, new.free) else new
+        return new.unwhitened() if whole.are_plain(R.T @ R, new.free) else new
 
-    unmixed = [] if xp is np else [identity(gram)] * 2
-    plain = Basis(basis.centre, basis.scale / seen.length, basis.free, *unmixed)
-    return when(~seen.are_plain(gram, basis.free), mixed, plain)
+    unwhitened = [] if xp is np else [identity(gram)] * 2
+    plain = Basis(basis.centre, basis.scale / seen.length, basis.free, *unwhitened)
+    return when(~seen.are_plain(gram, basis.free), by_qr, plain)
 
 
 class _Sifting(NamedTuple):
@@ -202,7 +143,7 @@ class _Sifting(NamedTuple):
     rounds: Scalar
 
 
-@lane_by_lane
+@one_by_one
 def _orthogonalize(R: Array, least: Array, noise: Array) -> tuple[Array, Array]:
     """Return T such that R @ T has orthogonal columns, and their lengths; 0 for those dropped.
 

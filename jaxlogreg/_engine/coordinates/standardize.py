@@ -4,8 +4,7 @@ import numpy as np
 from jax import lax
 
 from jaxlogreg._common.arrays import Array, Flag, has_tracer, namespace
-from jaxlogreg._common.lanes import pooled
-from jaxlogreg._engine.coordinates.conditioning import Medians
+from jaxlogreg._common.batching import pooled
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.statistics import Moments
 from jaxlogreg._engine.problem import Problem
@@ -32,6 +31,7 @@ def median_basis(source: Source, problem: Problem, centred: Flag) -> Basis:
     """Return coordinates of about unit spread that the source can give."""
     if source.stored_basis is not None:
         return source.stored_basis
-    pilot = (lax.stop_gradient(source) if has_tracer(source) else source).pilot()
-    pilot = pilot._replace(weight=pooled(pilot.X, pilot.weight))
-    return Medians.of(pilot, problem.l2.dtype, True).basis(pilot, centred, problem.rounding)
+    if isinstance(source, Device) and has_tracer(source):
+        source = lax.stop_gradient(source)
+        source = source.replace(weight=pooled(source.rows.X, source.rows.weight))
+    return source.robust_scale(problem.l2.dtype)[0].basis(centred, problem.rounding)

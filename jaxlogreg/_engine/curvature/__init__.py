@@ -1,1 +1,1 @@
-"""Ways to apply an inverse Hessian. Each has `solve(vector)`, and can be traced."""
+"""The linear algebra of a Newton step. Each piece takes NumPy's arrays or tracers."""

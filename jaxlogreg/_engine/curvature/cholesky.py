@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, Flag, absolute, namespace, plus_diagonal, while_loop
-from jaxlogreg._common.lanes import lane_by_lane
+from jaxlogreg._common.batching import one_by_one
 from jaxlogreg._common.linalg import cholesky, cholesky_solve
 
 
@@ -21,15 +21,18 @@ class Cholesky(NamedTuple):
         """Return H^-1 vector."""
         return cholesky_solve(self.lower, vector / self.unit) / self.unit
 
-    @lane_by_lane
+    @one_by_one
     def least_eigenvalue(self) -> Array:
         """Return an estimate of it by inverse iteration. One step can be a hundredfold off."""
         vector = cholesky_solve(self.lower, probe(len(self.unit), self.unit.dtype))
         return 1 / absolute(cholesky_solve(self.lower, vector / absolute(vector).max())).max()
 
+    def stands_clear(self, eigenvalue: Array) -> Flag:
+        """Return whether so much curvature is more than rounding and damping could give."""
+        return eigenvalue > 50 * self.damping
+
     def is_regular(self) -> Flag:
-        """Return whether the curvature in every direction stands clear of rounding and damping."""
-        return self.least_eigenvalue() > 50 * self.damping
+        return self.stands_clear(self.least_eigenvalue())
 
 
 def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
@@ -48,7 +51,7 @@ def factorize(hessian: Array, size: Array, roundings: float = 2) -> Cholesky:
     return Cholesky(lower, unit, damping)
 
 
-@lane_by_lane
+@one_by_one
 def _damped(matrix: Array, least: Array) -> tuple[Array, Array]:
     xp = namespace(matrix)
 

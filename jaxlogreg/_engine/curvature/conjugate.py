@@ -6,79 +6,66 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace, while_loop
-from jaxlogreg._engine.curvature.blocks import Blocks
-from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.objective.batch import Batch
 
 MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.
 
-
-def precondition(curvature: Curvature, active: Array | None, residual: Array) -> Array:
-    if active is None:
-        return curvature.solve(residual)
-    return active * curvature.solve(active * residual)
+Linear = Callable[[Array], Array]
 
 
 class Solved(NamedTuple):
     """An approximate solution of H x = right.
 
     Attributes:
-        residual: right - H x, on the coordinates that are held too.
-        energy: residual' M^-1 residual, for the preconditioner M, in each block.
-        done: Whether it is as close as was asked, or has met a direction of negative curvature.
+        residual: right - H x.
+        squared_norm: residual' M^-1 residual, for the preconditioner M, of each member.
+        goes_on: Which members are short of their goal, and have met no negative curvature.
     """
 
     x: Array
     residual: Array
-    energy: Array
+    squared_norm: Array
     direction: Array
     products: Scalar
-    done: Flag
+    goes_on: Flag
 
 
-class ConjugateGradients(NamedTuple):
-    """The Hessian on the `active` coordinates, known by its products. The others stay 0.
+def conjugate_gradients(
+    times: Linear,
+    precondition: Linear,
+    right: Array,
+    goal: Array,
+    most_products: Scalar | float,
+    batch: Batch,
+    preconditioned: Array | None = None,
+) -> Solved:
+    """Return the first x whose residual has a squared norm of at most `goal`, or else the last.
 
-    Attributes:
-        active: None if all are.
+    `preconditioned` is `precondition(right)`, if that is at hand.
     """
+    xp = namespace(right)
 
-    times: Callable[[Array], Array]
-    preconditioner: Curvature
-    active: Array | None
-    blocks: Blocks = Blocks()
+    def iterate(last: Solved) -> Solved:
+        product = times(last.direction)
+        curvature = batch.dot(last.direction, product)
+        # Without curvature the model has no minimum; the first direction at least descends.
+        is_first = (last.products == 0).astype(right.dtype)
+        length = xp.where(curvature > 0, last.squared_norm / curvature, is_first) * last.goes_on
+        x = last.x + batch.times(length, last.direction)
+        residual = last.residual - batch.times(length, product)
 
-    def precondition(self, residual: Array) -> Array:
-        return precondition(self.preconditioner, self.active, residual)
+        direction = precondition(residual)
+        squared_norm = batch.dot(residual, direction)
+        goes_on = last.goes_on & (curvature > 0) & (squared_norm > goal)
+        ratio = xp.where(goes_on, squared_norm / last.squared_norm, 0)
+        direction += batch.times(ratio, last.direction)
+        return Solved(x, residual, squared_norm, direction, last.products + 1, goes_on)
 
-    def approach(
-        self, right: Array, goal: Array, most: Scalar | int, direction: Array | None = None
-    ) -> Solved:
-        """Return the first x whose residual has at most the energy `goal`, or that after `most`.
+    def is_unfinished(last: Solved) -> Flag:
+        return last.goes_on.any() & (last.products < most_products)
 
-        `direction` is `right` preconditioned, if that is at hand.
-        """
-        xp, blocks = namespace(right), self.blocks
-
-        def step(last: Solved) -> Solved:
-            product = self.times(last.direction)
-            curvature = blocks.dot(last.direction, product)
-            # Without curvature the model has no minimum; the first direction at least descends.
-            is_first = (last.products == 0).astype(right.dtype)
-            length = blocks.spread(
-                xp.where(curvature > 0, last.energy / curvature, is_first), right
-            )
-            product *= -length
-            product += last.residual
-            preconditioned = self.precondition(product)
-            energy = blocks.dot(product, preconditioned)
-            ratio = xp.where(last.energy > 0, energy / last.energy, 0)
-            preconditioned += blocks.spread(ratio, right) * last.direction
-            done = ~(curvature.sum() > 0) | ~(energy.sum() > goal)
-            x = last.x + length * last.direction
-            return Solved(x, product, energy, preconditioned, last.products + 1, done)
-
-        direction = self.precondition(right) if direction is None else direction
-        energy = blocks.dot(right, direction)
-        is_solved = ~(energy.sum() > 0)
-        first = Solved(xp.zeros_like(right), right, energy, direction, np.int32(0), is_solved)
-        return while_loop(lambda last: ~last.done & (last.products < most), step, first)
+    direction = precondition(right) if preconditioned is None else preconditioned
+    squared_norm = batch.dot(right, direction)
+    x = xp.zeros_like(right)
+    first = Solved(x, right, squared_norm, direction, np.int32(0), squared_norm > 0)
+    return while_loop(is_unfinished, iterate, first)

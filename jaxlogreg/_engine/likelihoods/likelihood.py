@@ -154,6 +154,10 @@ class Likelihood(Frozen):
         """Whether the rows' Hessians take no more room than their logits, and so can be kept."""
         return True
 
+    def of_members(self, kept: np.ndarray) -> Self:
+        """Return the likelihood of some members, if its logits are those of a batch."""
+        return self
+
     def size(self, y: Array, weight: Array) -> Array:
         """Return the order of size of the objective before any fitting."""
         return weight.sum()

@@ -6,13 +6,13 @@ import numpy as np
 
 from jaxlogreg._common.arrays import Array, DType, Flag, absolute, has_tracer, matmul, namespace
 from jaxlogreg._common.linalg import triangular_solve
-from jaxlogreg._engine.objective.design import Dense, Design, Mixed, Whole, largest_entry
+from jaxlogreg._engine.objective.design import Dense, Design, WhitenedDesign, Whole, largest_entry
 
 NEAR_ORIGIN = 16  # A column within so many spreads of 0 loses about a digit if it is not centred.
 
 
 class Basis(NamedTuple):
-    """Coordinates in which a row x reads z = ([1, x - centre] * scale) @ mix.
+    """Coordinates in which a row x reads z = ([1, x - centre] * scale) @ whitening.
 
     A point has one entry for each entry of z, or one row of them if there are several classes.
 
@@ -20,40 +20,44 @@ class Basis(NamedTuple):
         centre: Subtracted from each column, shape (d,).
         scale: Multiplies the intercept's column and each centred one, shape (d + 1,).
         free: False where the point stays 0: an aliased column, or an intercept not asked for.
-        mix: An upper triangular matrix that decorrelates the columns, or None to leave them.
-        row_mix: What rows are multiplied by. It equals `mix`, but gives exactly 0 where redundant
-            columns would cancel to rounding error, which could outweigh their penalty.
+        whitening: An upper triangular matrix that decorrelates the columns, or None to leave them.
+        row_whitening: What rows are multiplied by. It equals `whitening`, but gives exactly 0 where
+            redundant columns would cancel to rounding error, which could outweigh their penalty.
     """
 
     centre: Array
     scale: Array
     free: Array
-    mix: Array | None = None
-    row_mix: Array | None = None
+    whitening: Array | None = None
+    row_whitening: Array | None = None
 
-    def unmixed(self) -> "Basis":
-        return self._replace(mix=None, row_mix=None)
+    def unwhitened(self) -> "Basis":
+        return self._replace(whitening=None, row_whitening=None)
 
     def cancels(self) -> bool:
         """Return whether some column that is solved for is taken to add nothing to the others."""
-        return self.row_mix is not None and not self.row_mix[self.free].any(axis=1).all()
+        return (
+            self.row_whitening is not None and not self.row_whitening[self.free].any(axis=1).all()
+        )
 
     @property
-    def is_mixed(self) -> Flag:
-        """Under a transform `mix` is always there, and may be the identity."""
-        if self.mix is None:
+    def is_whitened(self) -> Flag:
+        """Under a transform `whitening` is always there, and may be the identity."""
+        if self.whitening is None:
             return np.False_
-        return (self.mix != namespace(self.mix).eye(len(self.mix), dtype=bool)).any()
+        return (
+            self.whitening != namespace(self.whitening).eye(len(self.whitening), dtype=bool)
+        ).any()
 
     def take(self, columns: Array) -> "Basis":
-        """Return the basis of the intercept and some columns of X, which it must not mix."""
+        """Return the basis of the intercept and some columns of X, which it must not whiten."""
         entries = namespace(columns).append(0, 1 + columns)
         return Basis(self.centre[columns], self.scale[entries], self.free[entries])
 
     def is_near_origin(self) -> Flag | bool:
         """Return whether the centre can be folded into the coefficients, which saves a copy."""
         return (
-            self.mix is None
+            self.whitening is None
             and (absolute(self.centre) * self.scale[1:]).max(initial=0) <= NEAR_ORIGIN
         )
 
@@ -64,15 +68,17 @@ class Basis(NamedTuple):
         # centre is a value of the column, so the type of X holds it exactly.
         exact = dtype if X.dtype.itemsize <= dtype.itemsize else self.scale.dtype
         centred = Dense(self.scale, X - self.centre.astype(exact))
-        Z = centred if self.row_mix is None else Mixed(centred, self.row_mix)
+        Z = centred if self.row_whitening is None else WhitenedDesign(centred, self.row_whitening)
         if exact != dtype:
             limit = largest_entry(dtype)
             return Whole(Z.whole().clip(-limit, limit).astype(dtype))
-        return Z if self.row_mix is None or has_tracer(X) else Z.prepared()
+        return Z if self.row_whitening is None or has_tracer(X) else Z.prepared()
 
     def centred(self, point: Array) -> Array:
         """Return the logit at the centre, followed by the caller's coefficients."""
-        return (self.scale * (point if self.mix is None else matmul(self.mix, point)).T).T
+        return (
+            self.scale * (point if self.whitening is None else matmul(self.whitening, point)).T
+        ).T
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
@@ -90,14 +96,14 @@ class Basis(NamedTuple):
     def from_intercept(self, intercept: Array) -> Array:
         """Return the point that has no coefficients."""
         xp = namespace(self, intercept)
-        unit = self.scale[0] * (1 if self.mix is None else self.mix[0, 0])
+        unit = self.scale[0] * (1 if self.whitening is None else self.whitening[0, 0])
         is_first = np.arange(len(self.scale)).reshape(-1, *[1] * intercept.ndim) == 0
         return xp.where(is_first, intercept / unit, 0).astype(self.scale.dtype)
 
     def from_centred(self, centred: Array) -> Array:
         """Return the point that `centred` maps to these values."""
         xp, point = namespace(self, centred), (centred.T / self.scale).T
-        point = point if self.mix is None else triangular_solve(self.mix, point)
+        point = point if self.whitening is None else triangular_solve(self.whitening, point)
         return xp.where(self.free, point.T, 0).T
 
     def raw(self) -> "Basis":

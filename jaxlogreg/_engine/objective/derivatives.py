@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, absolute, matmul, namespace
-from jaxlogreg._common.lanes import pooled
+from jaxlogreg._common.batching import pooled
 from jaxlogreg._engine.likelihoods.firth import with_leverage
 from jaxlogreg._engine.likelihoods.likelihood import (
     DiagonalHessians,
@@ -44,15 +44,15 @@ class SecondOrder(NamedTuple):
 class Gradient(AtPoint[Derivatives]):
     """The loss and its gradient, Z' residual."""
 
-    is_repeated: ClassVar[bool] = True
+    is_linear: ClassVar[bool] = True
 
     def __call__(self, Z: Design, rows: Rows) -> Derivatives:
         return _first_order(Z, self.terms(Z, rows))
 
-    def unmixed(self) -> "Gradient":
-        return Gradient(self.basis.unmixed(), self.likelihood, self.in_columns(self.point))
+    def unwhitened(self) -> "Gradient":
+        return Gradient(self.basis.unwhitened(), self.likelihood, self.in_columns(self.point))
 
-    def mixed(self, answer: Derivatives) -> Derivatives:
+    def whitened(self, answer: Derivatives) -> Derivatives:
         return answer._replace(gradient=self.from_columns(answer.gradient))
 
     def expanded(self, Z: Design, rows: Rows) -> tuple[Derivatives, CurvedRows]:
@@ -87,28 +87,21 @@ class OfCurvature(AtPoint[Answer]):
         return super().only(rows, kept)
 
 
-class EachHessian(OfCurvature[RowHessians]):
-    """Each row's Hessian in its logits, for `per_row`."""
-
-    def __call__(self, Z: Design, rows: Rows | CurvedRows) -> RowHessians:
-        return self.hessians(Z, rows)
-
-
 class Product(OfCurvature[Array]):
     """The Hessian times a vector."""
 
     vector: Array
-    is_repeated: ClassVar[bool] = True
+    is_linear: ClassVar[bool] = True
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
         change = Z.times(self.shaped(self.vector))
         return Z.transposed(self.hessians(Z, rows).times(change)).ravel()
 
-    def unmixed(self) -> "Product":
+    def unwhitened(self) -> "Product":
         vectors = self.in_columns(self.point), self.in_columns(self.vector)
-        return Product(self.basis.unmixed(), self.likelihood, *vectors)
+        return Product(self.basis.unwhitened(), self.likelihood, *vectors)
 
-    def mixed(self, answer: Array) -> Array:
+    def whitened(self, answer: Array) -> Array:
         return self.from_columns(answer)
 
 
@@ -122,9 +115,10 @@ class HessianDiagonal(OfCurvature[tuple[Array, Array]]):
         return Z.transposed(curvature).ravel(), Z.transposed(curvature, 2).ravel()
 
 
-class SharedHessian(OfCurvature[Array]):
-    """One logit's block of the Hessian, averaged over the logits, and over lanes that share X."""
+class LogitGram(OfCurvature[Array]):
+    """The logits' own blocks of the Hessian, in these `shares`, averaged over fits that share X."""
 
+    shares: Array
     is_quadratic: ClassVar[bool] = True
 
     def block_rows(self, n_bytes: int) -> int:
@@ -133,7 +127,9 @@ class SharedHessian(OfCurvature[Array]):
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
         curvature = absolute(self.hessians(Z, rows).diagonal)
-        return Z.gram(pooled(rows.X, curvature if curvature.ndim == 1 else curvature.mean(axis=1)))
+        if curvature.ndim == 2:
+            curvature = matmul(curvature, self.shares.astype(curvature.dtype))
+        return Z.gram(pooled(rows.X, curvature))
 
 
 class WholeHessian(OfCurvature[Array]):
@@ -146,8 +142,8 @@ class WholeHessian(OfCurvature[Array]):
         return _hessian(Z, hessians, hessians.diagonal)
 
 
-class Movement(OfCurvature[Array]):
-    """The most that a step moves any logit of a row that has curvature."""
+class LogitChange(OfCurvature[Array]):
+    """For each logit, the most that a step changes it in a row that has curvature."""
 
     step: Array
 
@@ -156,11 +152,8 @@ class Movement(OfCurvature[Array]):
 
     def __call__(self, Z: Design, rows: Rows | CurvedRows) -> Array:
         has_curvature = self.hessians(Z, rows).diagonal != 0
-        return (
-            (absolute(Z.times(self.shaped(self.step))) * has_curvature)
-            .max()
-            .astype(self.step.dtype)
-        )
+        changes = absolute(Z.times(self.shaped(self.step))) * has_curvature
+        return changes.max(axis=0).astype(self.step.dtype)
 
 
 class FirthGradient(AtPoint[tuple[Array, Array]]):
@@ -182,7 +175,7 @@ class FirthGradient(AtPoint[tuple[Array, Array]]):
 
 def _first_order(Z: Design, terms: Terms) -> Derivatives:
     gradient = Z.transposed(terms.residual).ravel()
-    return Derivatives(terms.loss.sum().astype(gradient.dtype), gradient)
+    return Derivatives(terms.loss.sum(axis=0).astype(gradient.dtype), gradient)
 
 
 def _hessian(Z: Design, hessians: RowHessians, diagonal: Array) -> Array:

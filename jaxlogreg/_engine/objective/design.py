@@ -42,6 +42,9 @@ class Design(Protocol):
     def root(self, weights: Array) -> Array:
         """Return a square R such that R'R is the `gram`, as accurately as can be afforded."""
 
+    def ranges(self, is_member: Array) -> tuple[Array, Array]:
+        """Return each column's least and greatest value in each of K sets of rows, shape (p, K)."""
+
     def take(self, columns: Array) -> "Design":
         """Return the constant and some other columns, numbered from the one after it."""
 
@@ -91,6 +94,15 @@ class Whole(NamedTuple):
         if xp is not np:  # LAPACK wants columns. Left alone, XLA would transpose all of X for it.
             A = lax.optimization_barrier(A.ravel()).reshape(A.shape)
         return triangle(A)
+
+    def ranges(self, is_member: Array) -> tuple[Array, Array]:
+        if (xp := namespace(self.matrix, is_member)) is not np:
+            Z, own = self.matrix[:, :, None], is_member[:, None]
+            return xp.where(own, Z, np.inf).min(axis=0), xp.where(own, Z, -np.inf).max(axis=0)
+        parts = [self.matrix[own] for own in is_member.T]
+        low = [part.min(axis=0, initial=np.inf) for part in parts]
+        high = [part.max(axis=0, initial=-np.inf) for part in parts]
+        return np.transpose(low), np.transpose(high)
 
     def take(self, columns: Array) -> "Whole":
         return Whole(self.matrix[:, namespace(columns).append(0, 1 + columns)])
@@ -143,6 +155,9 @@ class Dense(NamedTuple):
     def root(self, weights: Array) -> Array:
         return self.prepared().root(weights)
 
+    def ranges(self, is_member: Array) -> tuple[Array, Array]:
+        return self.prepared().ranges(is_member)
+
     def take(self, columns: Array) -> "Dense":
         scale = self.scale[namespace(columns).append(0, 1 + columns)]
         centre = None if self.centre is None else self.centre[columns]
@@ -164,19 +179,19 @@ class Dense(NamedTuple):
         return Z if self.centre is not None else Z.clip(-limit, limit, out=Z)
 
 
-class Mixed(NamedTuple):
-    """Z = inner @ mix. A vector is mixed in place of the rows, so that a pass costs no more."""
+class WhitenedDesign(NamedTuple):
+    """Z = inner @ whitening. A vector is whitened in place of the rows, which is cheaper."""
 
     inner: Dense
-    mix: Array
+    whitening: Array
 
     def times(self, point: Array) -> Array:
-        return self.inner.times(matmul(self.mix, point))
+        return self.inner.times(matmul(self.whitening, point))
 
     def transposed(self, values: Array, power: int = 1) -> Array:
         if power > 1:
             return self.prepared().transposed(values, power)
-        return matmul(self.mix.T, self.inner.transposed(values))
+        return matmul(self.whitening.T, self.inner.transposed(values))
 
     def gram(self, weights: Array) -> Array:
         return self.prepared().gram(weights)
@@ -187,6 +202,9 @@ class Mixed(NamedTuple):
     def root(self, weights: Array) -> Array:
         return self.prepared().root(weights)
 
+    def ranges(self, is_member: Array) -> tuple[Array, Array]:
+        return self.prepared().ranges(is_member)
+
     def take(self, columns: Array) -> Whole:
         return self.prepared().take(columns)
 
@@ -194,4 +212,4 @@ class Mixed(NamedTuple):
         return Whole(self.whole())
 
     def whole(self) -> Array:
-        return matmul(self.inner.whole(), self.mix)
+        return matmul(self.inner.whole(), self.whitening)

@@ -1,16 +1,18 @@
 """The objective at a point: a sum over rows, plus the penalty."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, absolute, identity, matmul, namespace
+from jaxlogreg._common.arrays import Array, absolute, identity, matmul, namespace, plus_diagonal
 from jaxlogreg._common.linalg import cholesky, triangular_solve
+from jaxlogreg._common.pytrees import Frozen, cached
 from jaxlogreg._engine.likelihoods.likelihood import Likelihood
 from jaxlogreg._engine.likelihoods.multinomial import mean_over
 from jaxlogreg._engine.objective.basis import Basis
+from jaxlogreg._engine.objective.batch import Batch
 from jaxlogreg._engine.objective.derivatives import (
     Derivatives,
     FirthGradient,
@@ -19,7 +21,7 @@ from jaxlogreg._engine.objective.derivatives import (
     SecondOrder,
 )
 from jaxlogreg._engine.objective.query import Answer, AtPoint, Query
-from jaxlogreg._engine.penalties.bounded import Bounded
+from jaxlogreg._engine.objective.sum_to_zero import SumToZero
 from jaxlogreg._engine.penalties.penalty import Penalty
 
 
@@ -27,65 +29,88 @@ class Summable(Protocol):
     def sum(self, query: Query[Answer]) -> Answer: ...
 
 
-class Objective(NamedTuple):
-    """sum_i w_i loss(logit_i, y_i) + sum_j (l2_j coef_j^2 / 2 + kinks_j(coef_j)), in `basis`.
+class Objective(Frozen):
+    """sum_i w_i loss(logit_i, y_i) + sum_j (l2_j coef_j^2 / 2 + nonsmooth_j(coef_j)), in `basis`.
 
     Attributes:
-        l2: Shape (d + 1,). Its first entry, the intercept's, is 0. Fits side by side have a
-            row each.
-        kinks: Such as an L1 term, with fields of that shape. The basis then mixes no columns. The
-            gradient leaves it out.
+        l2: Shape (d + 1,), or a row of that for each member of a batch. The intercept's is 0.
+        nonsmooth: Such as an L1 term, with fields of that shape. The basis is then not whitened.
+            The gradient leaves it out.
     """
 
     likelihood: Likelihood
     basis: Basis
     l2: Array
-    kinks: Penalty | None = None
+    nonsmooth: Penalty | None = None
 
-    @property
+    @cached
+    def batch(self) -> Batch:
+        return Batch(len(self.l2) if self.l2.ndim == 2 else 1)
+
+    @cached
     def free(self) -> Array:
         """Which entries of a point may move."""
         if self.is_present is None:
             return self.spread(self.basis.free)
         return (self.basis.free[:, None] & self.is_present).ravel()
 
+    @cached
+    def is_all_free(self) -> bool:
+        """Whether every entry is known to be."""
+        return isinstance(self.free, np.ndarray) and bool(self.free.all())
+
     @property
     def is_present(self) -> Array | None:
         return self.likelihood.is_present
 
-    @property
-    def ridge(self) -> Array:
-        """The curvature of the L2 term in each column, before any mixing."""
+    @cached
+    def column_ridge(self) -> Array:
+        """The curvature of the L2 term in each column, before any whitening."""
         return self.l2 * self.basis.scale * self.basis.scale
+
+    @cached
+    def ridge(self) -> Array:
+        """The same, for each entry of a point."""
+        return self.spread(self.column_ridge)
 
     @property
     def ridge_diagonal(self) -> Array:
-        """That curvature in each coordinate, after any mixing."""
-        return self.ridge if self.basis.mix is None else matmul(self.ridge, self.basis.mix**2)
+        """The same, after any whitening."""
+        if self.basis.whitening is None:
+            return self.ridge
+        return self.spread(matmul(self.column_ridge, self.basis.whitening**2))
+
+    @cached
+    def point_nonsmooth(self) -> Penalty | None:
+        """The nonsmooth penalty, on the entries of a point."""
+        if self.nonsmooth is None:
+            return None
+        nonsmooth = self.nonsmooth.rescaled(self.basis.scale)
+        return jax.tree.map(self.spread, nonsmooth) if self.likelihood.shape else nonsmooth
 
     @property
-    def point_kinks(self) -> Penalty | None:
-        """The `kinks`, as a penalty on the entries of a point."""
-        if self.kinks is None:
-            return None
-        kinks = self.kinks.rescaled(self.basis.scale)
-        return jax.tree.map(self.spread, kinks) if self.likelihood.shape else kinks
+    def has_bounds(self) -> bool:
+        return self.nonsmooth is not None and self.nonsmooth.has_bounds
 
     @property
     def is_smooth(self) -> Array:
-        """Which columns, the intercept first, have no kinks."""
-        return np.ones(self.l2.shape, bool) if self.kinks is None else ~self.kinks.has_kinks
+        """Which columns, the intercept first, have no nonsmooth penalty."""
+        if self.nonsmooth is None:
+            return np.ones(self.l2.shape, bool)
+        return ~self.nonsmooth.is_nonsmooth
 
     @property
     def has_no_l1(self) -> Array:
-        """Which columns have no kinks but for bounds."""
-        return self.is_smooth if self.kinks is None else self.kinks.strength == 0
+        """Which columns are smooth but for bounds."""
+        return self.is_smooth if self.nonsmooth is None else self.nonsmooth.strength == 0
 
-    @property
+    @cached
     def unpenalised(self) -> Array:
         """Which columns are solved for with nothing to keep them finite."""
         has_no_ridge = self.basis.free & (self.l2 == 0)
-        return has_no_ridge if self.kinks is None else has_no_ridge & ~self.kinks.keeps_finite
+        return (
+            has_no_ridge if self.nonsmooth is None else has_no_ridge & ~self.nonsmooth.keeps_finite
+        )
 
     def spread(self, per_column: Array) -> Array:
         """Return a value for each entry of a point."""
@@ -100,75 +125,72 @@ class Objective(NamedTuple):
     def take(self, columns: Array) -> "Objective":
         """Return the objective of the intercept and some columns of X."""
         entries = namespace(columns).append(0, 1 + columns)
-        l2, kinks = jax.tree.map(lambda values: values[..., entries], (self.l2, self.kinks))
-        return Objective(self.likelihood, self.basis.take(columns), l2, kinks)
+        penalties = jax.tree.map(lambda values: values[..., entries], (self.l2, self.nonsmooth))
+        return Objective(self.likelihood, self.basis.take(columns), *penalties)
+
+    def of_members(self, kept: np.ndarray) -> "Objective":
+        """Return the objective of some members of a batch."""
+        penalties = jax.tree.map(lambda values: values[kept], (self.l2, self.nonsmooth))
+        return Objective(self.likelihood.of_members(kept), self.basis, *penalties)
 
     def to_raw(self, point: Array) -> tuple[Array, Array]:
         """Return the caller's intercept and coefficients."""
         intercept, coef = self.basis.to_raw(self.shaped(point))
-        if not isinstance(self.kinks, Bounded):
+        if not self.has_bounds:
             return intercept, coef
         # A coefficient at its bound becomes that bound, and so takes its derivative.
         held = self.held(coef)
         return intercept - matmul(self.basis.centre, held - coef), held
 
-    def held(self, coef: Array) -> Array:
-        """As `allowed`, for the caller's coefficients."""
-        if not isinstance(self.kinks, Bounded):
-            return coef
-        return jax.tree.map(lambda values: values[1:], self.kinks).allowed(coef.T).T
-
-    def allowed(self, point: Array) -> Array:
-        """Return the nearest point within any bounds, and on those that it misses by rounding."""
-        kinks = self.point_kinks if isinstance(self.kinks, Bounded) else None
-        return point if kinks is None else kinks.allowed(point)
-
     def from_raw(self, intercept: Array, coef: Array) -> Array:
         return self.basis.from_raw(intercept, coef).ravel() * self.free
 
-    @property
-    def is_level(self) -> Array | None:
-        """The columns whose K coefficients add up to 0, or None if their sum matters.
+    def held(self, coef: Array) -> Array:
+        """As `allowed`, for the caller's coefficients."""
+        if not self.has_bounds:
+            return coef
+        return jax.tree.map(lambda values: values[1:], self.nonsmooth).allowed(coef.T).T
 
-        Adding a number to all K changes no probability. Only kinks prefer another sum.
-        """
-        return self.is_smooth if self.likelihood.ignores_shift else None
+    def allowed(self, point: Array) -> Array:
+        """Return the nearest point within any bounds, and on those that it misses by rounding."""
+        return point if self.point_nonsmooth is None else self.point_nonsmooth.allowed(point)
 
-    def levelled(self, point: Array, is_level: Array | None = None) -> Array:
-        """Return the point with the same probabilities whose columns that are level add up to 0."""
+    def sum_to_zero(self, columns: Array | None = None, weights: Array | int = 1) -> SumToZero:
+        """Return the projection of some columns: by default, those that prefer no other sum."""
+        if not self.likelihood.ignores_shift:
+            return SumToZero()
+        columns = self.is_smooth if columns is None else columns
+        is_counted = self.shaped(self.free) & columns[:, None]
+        return SumToZero.of(is_counted.astype(self.basis.scale.dtype) * weights)
+
+    def projected(self, point: Array) -> Array:
+        """Return the point with the same probabilities whose rows sum to zero, where they may."""
         if not self.likelihood.ignores_shift:
             return point
-        if is_level is None:
-            point, is_level = self.levelled_to_bounds(point), self.is_smooth
-        return self._less(point, mean_over(self.shaped(point), self.is_present) * is_level[:, None])
+        return self.sum_to_zero().of_step(self.shifted_within_bounds(point)) * self.free
 
-    def levelled_to_bounds(self, point: Array) -> Array:
-        """Return the point whose columns with only bounds add up as nearly to 0 as those allow.
+    def shifted_within_bounds(self, point: Array) -> Array:
+        """Return the point whose columns with only bounds sum as nearly to zero as those allow.
 
         Nothing but the ridge prefers that, and it may be too weak for any step to see.
         """
-        if not (self.likelihood.ignores_shift and isinstance(self.kinks, Bounded)):
+        if not (self.likelihood.ignores_shift and self.has_bounds):
             return point
-        kinks, rows = self.kinks.rescaled(self.basis.scale), self.shaped(point)
-        shift = kinks.free_shift(rows, mean_over(rows, self.is_present), self.shaped(self.free))
-        return jax.tree.map(self.spread, kinks).allowed(self._less(point, shift), point)
-
-    def _less(self, point: Array, shift: Array) -> Array:
-        shift = shift if self.is_present is None else shift * self.is_present
-        return (self.shaped(point) - shift).ravel()
+        assert self.nonsmooth is not None
+        nonsmooth = self.nonsmooth.rescaled(self.basis.scale)
+        rows, free = self.shaped(point), self.shaped(self.free)
+        shift = nonsmooth.shift_within_bounds(rows, mean_over(rows, self.is_present), free)
+        return jax.tree.map(self.spread, nonsmooth).allowed((rows - shift * free).ravel(), point)
 
     def estimates(self, point: Array) -> tuple[Array, Array]:
-        """As `to_raw`, but the shortest estimates that have the same probabilities and penalty.
-
-        Adding a number to a row of `coef` changes no probability. Without kinks, it then sums to 0.
-        """
+        """As `to_raw`, but the shortest estimates that have the same probabilities and penalty."""
         intercept, coef = self.to_raw(point)
         if not self.likelihood.ignores_shift:
             return intercept, coef
-        xp, shift = namespace(coef, self.l2, self.kinks), mean_over(coef, self.is_present)[:, 0]
+        xp, shift = namespace(coef, self.l2, self.nonsmooth), mean_over(coef, self.is_present)[:, 0]
         is_present = np.ones(coef.shape[1], bool) if self.is_present is None else self.is_present
-        if self.kinks is not None:
-            flat = xp.where(self.l2[1:] == 0, self.kinks.flat_shift(coef, shift, is_present), 0)
+        if self.nonsmooth is not None:
+            flat = xp.where(self.l2[1:] == 0, self.nonsmooth.flat_shift(coef, shift, is_present), 0)
             shift = xp.where(self.is_smooth[1:], shift, flat)
         return intercept - mean_over(intercept, self.is_present), coef - shift[:, None] * is_present
 
@@ -183,68 +205,61 @@ class Objective(NamedTuple):
             return Derivatives(*self.with_hessian(source, point)[:2])
         return self.complete(point, self.ask(source, Gradient, point))
 
-    def with_hessian(
-        self, source: Summable, point: Array, penalty_hessian: Array | None = None
-    ) -> SecondOrder:
-        """Return the evaluation. A caller that makes many can keep the `penalty_hessian`."""
+    def with_hessian(self, source: Summable, point: Array) -> SecondOrder:
         total = self.ask(source, Hessian, point)
         if self.likelihood.has_firth_penalty:
             total = self._with_firth_penalty(source, point, total)
         value, gradient = self.complete(point, Derivatives(total.value, total.gradient))
-        hessian = total.hessian + (
-            self.penalty_hessian() if penalty_hessian is None else penalty_hessian
-        )
-        xp, free = namespace(hessian), self.free
-        if xp is not np or not free.all():
+        hessian, free = self.plus_ridge(total.hessian), self.free
+        if not self.is_all_free:
             # Those held at 0 get no slope and a curvature of their own, so no step moves them.
-            hessian = xp.where(
-                free & free[:, None], hessian, identity(hessian) * (1 + absolute(value))
-            )
+            apart = identity(hessian) * (1 + absolute(value))
+            hessian = namespace(hessian).where(free & free[:, None], hessian, apart)
         return SecondOrder(value, gradient, hessian, total.fourth_moments)
 
     def penalty(self, point: Array) -> Array:
-        xp = namespace(point, self.l2, self.basis.scale)
-        if self.basis.mix is None:
-            total = xp.vdot(self.spread(self.ridge) * point, point) / 2
+        if self.basis.whitening is None:
+            total = self.batch.dot(self.ridge * point, point) / 2
         else:
             total = (self.l2 * self.basis.centred(self.shaped(point)).T ** 2).sum() / 2
-        kinks = self.point_kinks
-        return total if kinks is None else total + kinks.value(point).sum()
+        nonsmooth = self.point_nonsmooth
+        return total if nonsmooth is None else total + self.batch.sum(nonsmooth.value(point))
 
-    def penalty_gradient(self, point: Array) -> Array:
-        """Return that of the smooth terms. It is also their Hessian times the point."""
-        if self.basis.mix is None:
-            return self.spread(self.ridge) * point
-        slope = self.l2 * self.basis.centred(self.shaped(point)).T * self.basis.scale
-        return matmul(slope, self.basis.mix).T.ravel()
+    def ridge_times(self, vector: Array) -> Array:
+        """Return the L2 term's Hessian times a vector. At a point, that is its gradient."""
+        if self.basis.whitening is None:
+            return self.ridge * vector
+        slope = self.l2 * self.basis.centred(self.shaped(vector)).T * self.basis.scale
+        return matmul(slope, self.basis.whitening).T.ravel()
 
-    def penalty_hessian(self) -> Array:
-        xp, mix = namespace(self.l2, self.basis.scale), self.basis.mix
-        penalty = (
-            identity(self.ridge) * self.ridge if mix is None else matmul(mix.T * self.ridge, mix)
-        )
+    def plus_ridge(self, hessian: Array) -> Array:
+        """Return the rows' Hessian plus the L2 term's."""
+        if (whitening := self.basis.whitening) is None:
+            return plus_diagonal(hessian, self.ridge)
+        ridge = matmul(whitening.T * self.column_ridge, whitening)
         for K in self.likelihood.shape:
-            penalty = xp.kron(penalty, np.eye(K, dtype=penalty.dtype))
-        return penalty
+            ridge = namespace(ridge).kron(ridge, np.eye(K, dtype=ridge.dtype))
+        return hessian + ridge
 
     def complete(self, point: Array, total: Derivatives) -> Derivatives:
         """Return the whole objective, given the sum over all rows."""
-        xp, free = namespace(point, total.value, self.l2, self.basis.scale), self.free
-        gradient = total.gradient + self.penalty_gradient(point)
-        if xp is not np or not free.all():
-            gradient = xp.where(free, gradient, 0)
+        gradient = total.gradient + self.ridge_times(point)
+        if not self.is_all_free:
+            gradient = namespace(gradient, self.free).where(self.free, gradient, 0)
         return Derivatives(total.value + self.penalty(point), gradient)
 
     def _with_firth_penalty(
         self, source: Summable, point: Array, plain: SecondOrder
     ) -> SecondOrder:
         """Leverages need the information matrix, so Firth's gradient takes a second pass."""
-        xp, (_, scale, free, mix, _) = namespace(point), self.basis
+        xp, (_, scale, free, whitening, _) = namespace(point), self.basis
         identity = xp.eye(len(point), dtype=point.dtype)
         lower = cholesky(xp.where(free & free[:, None], plain.hessian, identity))
         root = triangular_solve(lower.T, identity) * free[:, None]
         gradient, hessian = self.ask(source, FirthGradient, point, root)
         # The determinant is that of the caller's own columns.
-        units = xp.where(free, absolute(scale if mix is None else scale * xp.diag(mix)), 1)
+        units = xp.where(
+            free, absolute(scale if whitening is None else scale * xp.diag(whitening)), 1
+        )
         value = plain.value - xp.log(xp.diag(lower)).sum() + xp.log(units).sum()
         return SecondOrder(value, gradient, hessian, plain.fourth_moments)

@@ -27,13 +27,13 @@ class Query(Frozen, Generic[Answer]):
         basis: The coordinates in which it wants the block's matrix.
         is_quadratic: Whether its work grows with the square of the number of coefficients.
         copies_rows: Whether it needs a matrix as large as the block, such as the squares.
-        is_repeated: Whether a fit asks it often enough to repay compiling it.
+        is_linear: Whether its answer can be whitened in place of the rows.
     """
 
     basis: Basis
     is_quadratic: ClassVar[bool] = False
     copies_rows: ClassVar[bool] = False
-    is_repeated: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, Z: Design, rows: Rows) -> Answer:
@@ -47,12 +47,12 @@ class Query(Frozen, Generic[Answer]):
         """Return a block in which the rows not `kept` add nothing."""
         return rows._replace(weight=rows.weight * kept)
 
-    def unmixed(self) -> Self:
-        """Return the query to put to each block, if the basis's mix can be applied just once."""
+    def unwhitened(self) -> Self:
+        """Return the query to put to each block, if the whitening can be applied just once."""
         return self
 
-    def mixed(self, answer: Answer) -> Answer:
-        """Return the answer, given that to the `unmixed` query."""
+    def whitened(self, answer: Answer) -> Answer:
+        """Return the answer, given that to the `unwhitened` query."""
         return answer
 
     @property
@@ -86,13 +86,13 @@ class AtPoint(Query[Answer]):
         return vector.reshape(-1, *self.likelihood.shape)
 
     def in_columns(self, vector: Array) -> Array:
-        """Return a vector that gives the same logits without the basis's mix."""
-        assert self.basis.row_mix is not None
-        return matmul(self.basis.row_mix, self.shaped(vector)).ravel()
+        """Return a vector that gives the same logits without the basis's whitening."""
+        assert self.basis.row_whitening is not None
+        return matmul(self.basis.row_whitening, self.shaped(vector)).ravel()
 
     def from_columns(self, slope: Array) -> Array:
-        assert self.basis.row_mix is not None
-        return matmul(self.shaped(slope).T, self.basis.row_mix).T.ravel()
+        assert self.basis.row_whitening is not None
+        return matmul(self.shaped(slope).T, self.basis.row_whitening).T.ravel()
 
     def logits(self, Z: Design, rows: Rows) -> Array:
         logits = Z.times(self.shaped(self.point))

@@ -29,6 +29,9 @@ class Totals(NamedTuple):
         by_class, size = likelihood.class_weights(y, weight), likelihood.size(y, weight)
         return cls(weight.sum(), by_class, (weight * offset.T).sum(axis=-1), size)
 
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*(a + b for a, b in zip(self, other, strict=True)))
+
 
 class Moments(Query[tuple[Array, Array]]):
     """Each column's weighted sum, and its weighted sum of squares."""
@@ -107,7 +110,7 @@ class GramRoot(Gram):
 
 
 class HessianRoot(AtPoint[Array]):
-    """R such that R'R is the sum of the logits' blocks of the Hessian, in unmixed columns."""
+    """R such that R'R is the sum of the logits' blocks of the Hessian, in unwhitened columns."""
 
     is_quadratic: ClassVar[bool] = True
 
@@ -116,8 +119,35 @@ class HessianRoot(AtPoint[Array]):
 
     def __call__(self, Z: Design, rows: Rows) -> Array:
         curvature = absolute(self.terms(Z, rows).hessians.diagonal)
-        Z = Z if self.basis.mix is None else self.basis.unmixed().design(rows.X)
+        Z = Z if self.basis.whitening is None else self.basis.unwhitened().design(rows.X)
         return Z.root(curvature.reshape(len(curvature), -1).sum(axis=1))
+
+
+class Ranges(NamedTuple):
+    """Each column's least and greatest value in each class, shape (p, K), if that has any row."""
+
+    low: Array
+    high: Array
+    is_seen: Array
+
+
+class ClassRanges(AtPoint[Ranges]):
+    """A row belongs to every class in which it has a share. The point plays no part."""
+
+    copies_rows: ClassVar[bool] = True
+
+    def merge(self, a: Ranges, b: Ranges) -> Ranges:
+        xp = namespace(a, b)
+        low = xp.minimum(*(xp.where(own.is_seen > 0, own.low, np.inf) for own in (a, b)))
+        high = xp.maximum(*(xp.where(own.is_seen > 0, own.high, -np.inf) for own in (a, b)))
+        return Ranges(low, high, xp.maximum(a.is_seen, b.is_seen))
+
+    def __call__(self, Z: Design, rows: Rows) -> Ranges:
+        y, classes = rows.y, np.arange(max(self.n_logits, 2), dtype=np.int32)
+        has_share = y > 0 if y.ndim == 2 else absolute(y[:, None] - classes) < 1
+        is_member = has_share & (rows.weight[:, None] > 0)
+        low, high = Z.ranges(is_member)
+        return Ranges(low, high, is_member.any(axis=0).astype(low.dtype))
 
 
 def _pulled_in(Z: Design, weight: Array) -> Array:

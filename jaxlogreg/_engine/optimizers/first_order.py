@@ -10,10 +10,10 @@ from jax import lax
 from jaxlogreg._common.arrays import Array, PyTree, Scalar, absolute, namespace, select
 from jaxlogreg._engine.objective.derivatives import Derivatives
 from jaxlogreg._engine.optimizers.choices import Optimizer
-from jaxlogreg._engine.solver.loop import RUNNING, State
+from jaxlogreg._engine.optimizers.loop import State
+from jaxlogreg._engine.solver import stopping
+from jaxlogreg._engine.solver.task import RUNNING
 from jaxlogreg.errors import Status
-
-PLATEAU = 1e-4  # An objective this share above the optimum's is not near it, whatever its slope.
 
 
 class NeedsDenseError(ValueError):
@@ -45,8 +45,7 @@ class Goal(NamedTuple):
         apart = (point - self.optimum).reshape(len(self.is_level), -1)
         apart = (apart - self.is_level * apart.mean(axis=1, keepdims=True)).ravel()
         gap = absolute(xp.vdot(gradient, xp.where(known, apart, gradient / self.bound)))
-        is_low = value <= self.value + (2 * self.tol + PLATEAU) * absolute(value)
-        reached = (gap / 2 <= self.tol * absolute(value)) & is_low & (self.tol >= 0)
+        reached = stopping.optimizer_has_arrived(gap / 2, value, self.value, self.tol)
         return xp.int32(xp.where(reached, Status.CONVERGED, RUNNING))
 
     def judge(self, state: State, evaluation: Derivatives, trial: Array, memory: PyTree) -> State:

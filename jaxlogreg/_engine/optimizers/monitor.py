@@ -11,7 +11,7 @@ from jaxlogreg._common.arrays import Array, PyTree
 from jaxlogreg._engine.likelihoods.program import Program
 from jaxlogreg._engine.objective.derivatives import Derivatives
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.solver.loop import Solver, State
+from jaxlogreg._engine.optimizers.loop import Solver, State
 
 MOST_ENTRIES = 2**27  # In a whole record: a gigabyte.
 

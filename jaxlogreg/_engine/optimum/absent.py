@@ -60,7 +60,7 @@ def renumbered(source: Source, is_present: Array | None) -> Source:
     if is_present is None:
         return source
     change = functools.partial(_renumbered, is_present)
-    return source.mapped(jax.jit(change) if source.traits.traceable else change)
+    return source.mapped(jax.jit(change) if source.traits.compiled else change)
 
 
 def _renumbered(is_present: Array, rows: Rows) -> Rows:

@@ -16,7 +16,7 @@ from scipy import linalg, sparse, special
 from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.optimum.row_space import RowSpace, dense
+from jaxlogreg._engine.optimum.graded import GradedRowSpace, dense
 from jaxlogreg._engine.policy import LARGE_FACTOR, MOST_PARAMETERS
 from jaxlogreg._engine.sources.source import Resident, Source
 
@@ -81,7 +81,7 @@ class Space:
             return
         if sparse.issparse(X):  # It stays sparse, and is centred in its row space.
             self._centre[self._ridged] = 0
-        self._row_space = RowSpace(self._scaled(X), is_centred=fit_intercept)
+        self._row_space = GradedRowSpace(self._scaled(X), is_centred=fit_intercept)
         self.Z = self._with_flat(X, self._row_space.rows)
 
     def of(self, X: Any) -> tuple[np.ndarray, np.ndarray]:

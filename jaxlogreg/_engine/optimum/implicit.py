@@ -50,14 +50,14 @@ def _rule(
         """Return the rows' loss, and the whole gradient where the point can move."""
         basis, point = objective.basis, objective.allowed(point)
         if moves_X:  # Redundant columns no longer cancel once X moves.
-            basis = basis._replace(row_mix=basis.mix)
-        elif basis.mix is not None:
-            cancels = ((basis.row_mix != basis.mix) & basis.free).any()
+            basis = basis._replace(row_whitening=basis.whitening)
+        elif basis.whitening is not None:
+            cancels = ((basis.row_whitening != basis.whitening) & basis.free).any()
             source = source.replace(X=_fixed_if(source.rows.X, cancels))
         total = source.sum_at_once(Gradient(basis, objective.likelihood, point))
         slope = objective.complete(point, total).gradient
-        if (kinks := objective.point_kinks) is not None:
-            slope += kinks.slopes(point)[0]
+        if (nonsmooth := objective.point_nonsmooth) is not None:
+            slope += nonsmooth.slopes(point)[0]
         return Derivatives(total.value, slope)
 
     def hessian_times(vector: Array) -> Array:

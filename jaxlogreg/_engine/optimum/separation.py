@@ -16,9 +16,9 @@ import numpy as np
 from jaxlogreg._common.arrays import Array, Flag, absolute
 from jaxlogreg._common.linalg import triangle
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.penalties.bounded import Bounded
+from jaxlogreg._engine.penalties.penalty import Box
 from jaxlogreg._engine.problem import Outcome
-from jaxlogreg._engine.solver.proof import least_loss
+from jaxlogreg._engine.solver.stopping import least_loss
 from jaxlogreg.errors import Status
 
 ZERO = 1e-10  # Rows and directions have length 1; a margin this small is rounding error.
@@ -49,15 +49,16 @@ def at_bounds(outcome: Outcome) -> Outcome:
     The solver ends once the gain is below rounding, which is some thirty logits out.
     """
     task, objective, point = outcome.task, outcome.task.objective, outcome.progress.point
-    bounds, kinks = objective.kinks, objective.point_kinks
-    if not (isinstance(bounds, Bounded) and isinstance(kinks, Bounded)):
+    bounds, nonsmooth = objective.nonsmooth, objective.point_nonsmooth
+    if bounds is None or nonsmooth is None:
         return outcome
     if objective.likelihood.shape or not (bounds.is_bounded & (objective.l2 == 0)).any():
         return outcome  # A penalty holds every bounded column, as it must with K classes.
     for _ in point:
-        is_low, is_high = kinks.touches(point)
-        sides = np.where(is_low, bounds.lower, -np.inf), np.where(is_high, bounds.upper, np.inf)
-        opened = objective._replace(kinks=Bounded(bounds.strength, bounds.inner, *sides))
+        is_low, is_high = np.isinf(nonsmooth.slopes(point))
+        lower, upper = bounds.bounds
+        touched = Box(np.where(is_low, lower, -np.inf), np.where(is_high, upper, np.inf))
+        opened = objective.replace(nonsmooth=bounds.within(touched))
         if not can_separate(opened):
             break
         trial = outcome._replace(task=task._replace(objective=opened))
@@ -65,11 +66,11 @@ def at_bounds(outcome: Outcome) -> Outcome:
         step = np.zeros(len(point))
         step[opened.unpenalised] = direction
         step[1:] *= infinite[1:]  # Rounding must not take another column off its bound.
-        reach = (np.where(step > 0, kinks.upper, kinks.lower) - point) / step
+        reach = (np.where(step <= 0, *nonsmooth.bounds) - point) / step
         length = reach.min(where=infinite & (reach > 0), initial=np.inf)
         if length == np.inf:
             break
-        point = kinks.allowed(point + length * step, point)
+        point = nonsmooth.allowed(point + length * step, point)
         outcome = outcome._replace(progress=outcome.progress._replace(point=point))
     return outcome
 
@@ -119,8 +120,9 @@ def _search(outcome: Outcome, least_tied_loss: float) -> tuple[np.ndarray, np.nd
 
 def _bounds(objective: Objective) -> Iterator[np.ndarray]:
     """Yield the a_i of the columns that may run away in one direction only."""
-    if isinstance(kinks := objective.kinks, Bounded) and not objective.likelihood.shape:
-        open_side = (np.isinf(kinks.upper) * 1.0 - np.isinf(kinks.lower))[objective.unpenalised]
+    if objective.nonsmooth is not None and not objective.likelihood.shape:
+        lower, upper = objective.nonsmooth.bounds
+        open_side = (np.isinf(upper) * 1.0 - np.isinf(lower))[objective.unpenalised]
         yield np.diag(open_side)[open_side != 0]
 
 
@@ -142,7 +144,7 @@ def _signed_rows(outcome: Outcome, least_tied_loss: float, tied: bool) -> Iterat
             units = np.eye(K).reshape(K, 1, *likelihood.shape).repeat(len(y), axis=1)
             contrasts = np.stack([likelihood.margins(unit, y) for unit in units], axis=2)
             row, margin = np.nonzero((is_tied == tied) & contrasts.any(axis=2))
-            Z = objective.basis.unmixed().design(X).whole()[:, movable]
+            Z = objective.basis.unwhitened().design(X).whole()[:, movable]
             A = (Z[row, :, None] * contrasts[row, margin, None]).reshape(len(row), K * Z.shape[1])
             yield A / np.maximum(np.linalg.norm(A, axis=1, keepdims=True), 1e-300)
 

@@ -50,7 +50,7 @@ class Ties:
 
     def shortest(self, objective: Objective, point: Array) -> Array:
         """Return the solution with the least sum of (l1 coef)^2, given any one."""
-        if not isinstance(lasso := objective.point_kinks, Lasso):
+        if not isinstance(lasso := objective.point_nonsmooth, Lasso):
             return point
         weights, may_move = lasso.strength, objective.free & objective.spread(objective.l2 == 0)
         if not point[may_move & (weights > 0)].any():
@@ -68,7 +68,7 @@ class Ties:
         moved, point = point[tight] + directions @ along, point.copy()
         is_zero = (signed != 0) & (signed * moved < 100 * ROUNDING * sizes.sum())
         point[tight] = np.where(is_zero, 0, moved)
-        return objective.levelled(point)
+        return objective.projected(point)
 
 
 def _null_space(gram: Array) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Penalties that have kinks. The ridge has none, and is part of the objective itself."""
+"""Nonsmooth penalties: L1 and bounds. The ridge is smooth, and is part of the objective itself."""

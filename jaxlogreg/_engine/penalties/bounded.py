@@ -1,6 +1,5 @@
 """Bounds on the coefficients: kinks beyond which a penalty is infinite."""
 
-import dataclasses
 from types import ModuleType
 from typing import Self
 
@@ -20,23 +19,23 @@ class Bounded(Penalty):
     upper: Array
 
     @property
-    def is_bounded(self) -> Array:
-        return (self.lower > -np.inf) | (self.upper < np.inf)
+    def bounds(self) -> Box:
+        return Box(self.lower, self.upper)
 
     @property
-    def has_kinks(self) -> Array:
-        return self.inner.has_kinks | self.is_bounded
+    def has_bounds(self) -> bool:
+        return True
+
+    @property
+    def is_nonsmooth(self) -> Array:
+        return self.inner.is_nonsmooth | self.is_bounded
 
     @property
     def keeps_finite(self) -> Array:
         return self.inner.keeps_finite | ((self.lower > -np.inf) & (self.upper < np.inf))
 
-    def closed(self) -> Self:
-        """Return the bounds with a far one opposite each, for an optimum known to be finite."""
-        far = np.where(self.is_bounded, 1e30, np.inf)
-        return dataclasses.replace(
-            self, lower=np.maximum(self.lower, -far), upper=np.minimum(self.upper, far)
-        )
+    def within(self, bounds: Box) -> Self:
+        return self.replace(lower=bounds.lower, upper=bounds.upper)
 
     def touches(self, point: Array, before: Array | None = None) -> tuple[Array, Array]:
         """Return where a point is at its lower bound and at its upper, but for rounding."""
@@ -77,8 +76,7 @@ class Bounded(Penalty):
     def flat_shift(self, coef: Array, wanted: Array, is_present: Array) -> Array:
         return self.inner.flat_shift(coef, wanted, is_present) * ~self.is_bounded[1:]
 
-    def free_shift(self, rows: Array, wanted: Array, counted: Array) -> Array:
-        """Return the shift nearest `wanted` that keeps each row inside; 0 if it has other kinks."""
+    def shift_within_bounds(self, rows: Array, wanted: Array, counted: Array) -> Array:
         xp = self._namespace(wanted)
         least = xp.where(counted, rows, -np.inf).max(axis=1) - self.upper
         most = xp.where(counted, rows, np.inf).min(axis=1) - self.lower
@@ -96,7 +94,7 @@ class Bounded(Penalty):
         return self._around(self.inner.times(factor))
 
     def _around(self, inner: Penalty) -> Self:
-        return dataclasses.replace(self, strength=inner.strength, inner=inner)
+        return self.replace(strength=inner.strength, inner=inner)
 
     def _namespace(self, point: Array) -> ModuleType:
         return namespace(self.strength, self.lower, self.upper, point)

@@ -37,4 +37,4 @@ class Lasso(Penalty):
         return (point == 0) & (self.strength > 0)
 
     def rise(self, before: Array, after: Array) -> Array:
-        return namespace(before, after).vdot(self.strength, absolute(after) - absolute(before))
+        return self.strength * (absolute(after) - absolute(before))

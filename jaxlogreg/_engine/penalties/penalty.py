@@ -1,10 +1,9 @@
-"""What every penalty with kinks gives: its value, its face and its step.
+"""What every nonsmooth penalty gives: its value, its slopes and its linear pieces.
 
 It is a sum over the coefficients of convex functions that are linear between their kinks. So the
-objective is smooth within a box, and the coefficients that are not at a kink make up the face.
+objective is smooth within a box, and the coefficients that are not at a kink are the free set.
 """
 
-import dataclasses
 from abc import abstractmethod
 from typing import NamedTuple, Self
 
@@ -49,12 +48,32 @@ class Penalty(Frozen):
         """Return the penalty of x, if this is that of unit * x."""
 
     @property
-    def has_kinks(self) -> Array:
+    def is_nonsmooth(self) -> Array:
         return self.strength > 0
 
     @property
     def keeps_finite(self) -> Array:
         return self.strength > 0
+
+    @property
+    def bounds(self) -> Box:
+        """Where the penalty is finite."""
+        far = np.full(self.strength.shape, np.inf)
+        return Box(-far, far)
+
+    @property
+    def has_bounds(self) -> bool:
+        """False if it is known, even under a transform, that every bound is infinite."""
+        return False
+
+    @property
+    def is_bounded(self) -> Array:
+        lower, upper = self.bounds
+        return (lower > -np.inf) | (upper < np.inf)
+
+    def within(self, bounds: Box) -> "Penalty":
+        """Return it with other bounds, if it has any."""
+        return self
 
     def allowed(self, point: Array, before: Array | None = None) -> Array:
         """Return the nearest point within any bounds, given where the step to it began."""
@@ -68,22 +87,26 @@ class Penalty(Frozen):
         """Return the shift of each row of an optimum, nearest `wanted`, that costs nothing."""
         return 0 * wanted
 
+    def shift_within_bounds(self, rows: Array, wanted: Array, counted: Array) -> Array:
+        """Return the shift nearest `wanted` that keeps a row in bounds, if it has only those."""
+        return 0 * wanted
+
     def times(self, factor: Scalar | float) -> Self:
-        return dataclasses.replace(self, strength=self.strength * factor)
+        return self.replace(strength=self.strength * factor)
 
     def is_kink(self, point: Array) -> Array:
         left, right = self.slopes(point)
         return left != right
 
     def rise(self, before: Array, after: Array) -> Array:
-        """Return the change in the whole penalty, with all its digits however short the step."""
+        """Return the change in the penalty, with all its digits however short the step."""
         xp, step = namespace(self, before, after), after - before
         leaving, arriving = (
             xp.where(step < 0, *self.slopes(before)),
             xp.where(step > 0, *self.slopes(after)),
         )
         across = self.value(after) - self.value(before)
-        return xp.where(leaving == arriving, leaving * step, across).sum()
+        return xp.where(leaving == arriving, leaving * step, across)
 
     def steepest_slope(self, point: Array, gradient: Array) -> Array:
         """Return the objective's shortest subgradient, which is 0 exactly at an optimum."""

@@ -1,1 +1,1 @@
-"""The loop that minimises an objective. It sees no data."""
+"""Damped Newton steps: their mathematics, the tests that end them, and the two drivers."""

@@ -1,36 +1,66 @@
-"""A progress line for long fits, shown only on a terminal."""
+"""What a long fit shows: its progress on a terminal, and anywhere a warning of minutes ahead."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jaxlogreg._common.arrays import Array, Scalar
+from jaxlogreg.errors import SlowFitWarning
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_line: ContextVar["tqdm | None"] = ContextVar("line", default=None)
+MINUTES = 90  # Seconds by the cost model, which may be off twofold.
+
+
+@dataclass
+class _Shown:
+    line: "tqdm | None" = None
+    has_warned: bool = False
+
+
+_shown: ContextVar[_Shown | None] = ContextVar("shown", default=None)
 
 
 @contextmanager
-def progress_line() -> Iterator[None]:
-    """Let `show` write to standard error, once the fit has lasted two seconds."""
-    if not (sys.stderr and sys.stderr.isatty()) or _line.get() is not None:
+def showing() -> Iterator[None]:
+    """Mark one fit. On a terminal, its progress appears once it has lasted two seconds."""
+    if _shown.get() is not None:
         yield
         return
-    from tqdm import tqdm
+    token = _shown.set(shown := _Shown())
+    try:
+        if sys.stderr and sys.stderr.isatty():
+            from tqdm import tqdm
 
-    with tqdm(bar_format="fitting [{elapsed}] {desc}", delay=2, leave=False, miniters=1) as line:
-        token = _line.set(line)
-        try:
-            yield
-        finally:
-            _line.reset(token)
+            shown.line = tqdm(
+                bar_format="fitting [{elapsed}] {desc}", delay=2, leave=False, miniters=1
+            )
+        yield
+    finally:
+        _shown.reset(token)
+        if shown.line is not None:
+            shown.line.close()
 
 
-def show(step: Scalar, value: Array) -> None:
-    if (line := _line.get()) is not None:
-        line.set_description_str(f"step {step}, objective {value:.10g}", refresh=False)
-        line.update()
+def show(step: Scalar | int, value: Array) -> None:
+    if (shown := _shown.get()) is not None and shown.line is not None:
+        shown.line.set_description_str(f"step {step}, objective {value:.10g}", refresh=False)
+        shown.line.update()
+
+
+def warn_if_slow(seconds: float, n_coefficients: int) -> None:
+    """Warn, once in a fit, if the want of a penalty is about to cost minutes."""
+    if seconds > MINUTES and (shown := _shown.get()) is not None and not shown.has_warned:
+        shown.has_warned = True
+        warnings.warn(
+            f"This fit may take minutes. With no penalty, it needs the whole Hessian of "
+            f"{n_coefficients:,} coefficients to show whether an optimum exists. A penalty such as "
+            "l2=1.0 would make it quick.",
+            SlowFitWarning,
+            stacklevel=2,
+        )

@@ -15,15 +15,15 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxlogreg._common.arrays import Array, DType, PyTree, Tree, compiled, has_tracer, to_host
-from jaxlogreg._common.lanes import pooled, vmapped
+from jaxlogreg._common.batching import pooled, vmapped
 from jaxlogreg._common.pytrees import STATIC
-from jaxlogreg._engine.likelihoods.likelihood import RowHessians
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood, RowHessians
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
-from jaxlogreg._engine.objective.design import Design, Whole
+from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient
+from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import CurvedRows, Rows
-from jaxlogreg._engine.objective.statistics import Distances, NotFinite
+from jaxlogreg._engine.objective.statistics import Distances, NotFinite, Totals
 from jaxlogreg._engine.sources.finite import require_finite_rows
 from jaxlogreg._engine.sources.sample import PILOT, Sample, importance, scattered
 from jaxlogreg._engine.sources.source import Resident, Traits
@@ -43,7 +43,6 @@ class Device(Resident):
     """A source that is a pytree.
 
     Attributes:
-        is_design: Whether X holds z already, whatever a query's basis.
         mesh: If given, the rows are split over its `axes`.
         dtype: What a block is multiplied in; by default, the type of the query's basis.
         small_bytes: A table of this size is one block, and may be copied.
@@ -56,11 +55,10 @@ class Device(Resident):
     axes: tuple[str, ...] = field(default=(), metadata=STATIC)
     dtype: DType | None = field(default=None, metadata=STATIC)
     small_bytes: int = field(default=SMALL_BYTES, metadata=STATIC)
-    is_design: bool = field(default=False, metadata=STATIC)
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return Traits(traceable=True, divided=self.mesh is not None, narrow=self._is_narrow)
+        return Traits(compiled=True, divided=self.mesh is not None, narrow=self._is_narrow)
 
     @compiled()
     def sum(self, query: Query[Answer]) -> Answer:
@@ -74,16 +72,14 @@ class Device(Resident):
 
         return self._reduced(local, query)
 
-    def per_row(self, query: Query[Answer]) -> Answer:
-        return self._on_shards(Device._per_row, query, PartitionSpec(self.axes))
-
-    def expand(self, query: Gradient) -> tuple[Derivatives, "Device | None"]:
-        if self.mesh is not None:
-            return self.sum(query), None
-
-        total, hessians = self._pass(_expanded, query)
+    def with_curvature(self, query: Gradient) -> tuple[Derivatives, "Device"]:
+        total, hessians = self._expanded(query)
         rows: Any = CurvedRows(self.rows.X, hessians)
-        return total, dataclasses.replace(self, rows=rows)
+        return to_host(total), dataclasses.replace(self, rows=rows)
+
+    @compiled()
+    def totals(self, likelihood: Likelihood) -> Totals:
+        return Totals.of(likelihood, self.rows)
 
     @compiled()
     def pilot(self) -> Rows:
@@ -92,14 +88,14 @@ class Device(Resident):
             count = min(PILOT // self._n_shards + 1, 2 * len(active))
             return shard.rows.take(scattered(active, count))
 
-        return self._gathered(local, None)
+        return self._on_shards(local, None, PartitionSpec(self.axes))
 
-    def sample(self, size: int, yardstick: Basis) -> Sample:
+    def sample(self, size: int, metric: Basis) -> "Device":
         """Under a trace nothing can be raised, and the weights are NaN if X is not finite."""
-        sample = self._sample(size, yardstick)
-        if not has_tracer(sample) and np.isnan(sample.rows.weight[0]):
+        vectors, is_finite = self._sample(size, metric)
+        if not has_tracer(is_finite) and not to_host(is_finite):
             self.require_finite()
-        return sample
+        return dataclasses.replace(self, rows=vectors)
 
     def is_finite(self) -> Array:
         d, dtype = self.shape[1], self.rows.weight.dtype
@@ -110,17 +106,25 @@ class Device(Resident):
         if not has_tracer(is_finite := self.is_finite()) and not is_finite:
             require_finite_rows("X", (rows.X for rows in self.chunks()), None)
 
-    @compiled("size")
-    def _sample(self, size: int, yardstick: Basis) -> Sample:
-        def local(shard: Device, yardstick: Basis) -> tuple[Sample, Array]:
-            reader = dataclasses.replace(shard, dtype=np.float32) if shard.traits.narrow else shard
-            distances = reader._per_row(Distances(yardstick)).astype(yardstick.scale.dtype)
-            table = Sample(shard.rows, importance(shard.rows, distances))
-            return table.draw(-(-size // self._n_shards)), distances.sum(keepdims=True)
+    @jax.jit
+    def _expanded(self, query: Gradient) -> tuple[Derivatives, RowHessians]:
+        def local(shard: Device, query: Gradient) -> tuple[Derivatives, RowHessians]:
+            total, hessians = shard._pass(_expanded, query)
+            return self._merged(query, total), hessians
 
-        (rows, wanted), totals = self._gathered(local, yardstick)
-        weight = jnp.where(jnp.isnan(totals).any(), np.nan, rows.weight)
-        return Sample(rows._replace(weight=weight), wanted)
+        return self._on_shards(local, query, (PartitionSpec(), PartitionSpec(self.axes)))
+
+    @functools.partial(jax.jit, static_argnames="size")
+    def _sample(self, size: int, metric: Basis) -> tuple[Rows, Array]:
+        def local(shard: Device, metric: Basis) -> tuple[Rows, Array]:
+            reader = dataclasses.replace(shard, dtype=np.float32) if shard.traits.narrow else shard
+            distances = reader._pass(_entries, Distances(metric))[1].astype(metric.scale.dtype)
+            total = distances.sum() if self.mesh is None else lax.psum(distances.sum(), self.axes)
+            table = Sample(shard.rows, importance(shard.rows, distances))
+            rows, is_finite = table.draw(-(-size // self._n_shards)).rows, ~jnp.isnan(total)
+            return rows._replace(weight=jnp.where(is_finite, rows.weight, np.nan)), is_finite
+
+        return self._on_shards(local, metric, (PartitionSpec(self.axes), PartitionSpec()))
 
     def holding(self, rows: Rows) -> "Device":
         """Return a source over other rows, which every device has whole."""
@@ -136,14 +140,7 @@ class Device(Resident):
         return dataclasses.replace(self, rows=self.rows._replace(**vectors))
 
     def in_float32(self, basis: Basis) -> "Device":
-        if not self._is_small or self.mesh is not None:
-            return dataclasses.replace(self, dtype=np.dtype(np.float32))
-        Z = basis.design(self.rows.X, np.float32).whole()
-        return dataclasses.replace(self.replace(X=Z), is_design=True)
-
-    def curved(self, query: EachHessian) -> "Device":
-        rows: Any = CurvedRows(self.rows.X, self.per_row(query))
-        return dataclasses.replace(self, rows=rows)
+        return dataclasses.replace(self, dtype=np.dtype(np.float32))
 
     def chunks(self) -> Iterator[Rows]:
         size = CHUNK_ENTRIES // (self.shape[1] + 1) + 1
@@ -166,7 +163,7 @@ class Device(Resident):
         return 1 if self.mesh is None else int(np.prod([self.mesh.shape[a] for a in self.axes]))
 
     def _design(self, query: Query, rows: Rows) -> Design:
-        return Whole(rows.X) if self.is_design else query.basis.design(rows.X, self.dtype)
+        return query.basis.design(rows.X, self.dtype)
 
     def _block_rows(self, query: Query) -> int:
         n = self.shape[0]
@@ -190,9 +187,6 @@ class Device(Resident):
 
     def _sum(self, query: Query[Answer]) -> Answer:
         return self._pass(_total, query)[0]
-
-    def _per_row(self, query: Query[Answer]) -> Answer:
-        return self._pass(_entries, query)[1]
 
     def _pass(self, answer: "_OfBlock", query: Query) -> tuple[PyTree, PyTree]:
         """Return the total, and the entries for each row, that `answer` gives."""
@@ -220,9 +214,11 @@ class Device(Resident):
         n, size = self.shape[0], self._block_rows(query)
         if size == n:
             return answer(query, self._design(query, self.rows), self.rows, True)
-        if query.is_repeated and query.basis.row_mix is not None:  # Mix once, not in each block.
-            total, entries = self._in_blocks(answer, query.unmixed())
-            return query.mixed(total), entries
+        if (
+            query.is_linear and query.basis.row_whitening is not None
+        ):  # Mix once, not in each block.
+            total, entries = self._in_blocks(answer, query.unwhitened())
+            return query.whitened(total), entries
         count = -(-n // size)
 
         @jax.jit  # So that it is traced only once.
@@ -243,7 +239,7 @@ class Device(Resident):
         return lax.fori_loop(0, count, add, (jax.tree.map(jnp.zeros_like, total), empty))
 
     def _on_shards(
-        self, local: Callable[["Device", Tree], Answer], argument: Tree, out: PartitionSpec
+        self, local: Callable[["Device", Tree], Answer], argument: Tree, out: PyTree
     ) -> Answer:
         if self.mesh is None:
             return local(self, argument)
@@ -257,22 +253,21 @@ class Device(Resident):
         )
         return mapped(self.rows, argument)
 
-    def _gathered(self, local: Callable[["Device", Tree], Answer], argument: Tree) -> Answer:
-        def gather(shard: Device, argument: Tree) -> Answer:
-            return lax.all_gather(local(shard, argument), self.axes, tiled=True)
-
-        return self._on_shards(local if self.mesh is None else gather, argument, PartitionSpec())
-
     def _reduced(
         self, local: Callable[["Device", Query[Answer]], Answer], query: Query[Answer]
     ) -> Answer:
-        def reduce(shard: Device, query: Query[Answer]) -> Answer:
-            flat, unflatten = ravel_pytree(local(shard, query))
-            if type(query).merge is Query.merge:
-                return unflatten(lax.psum(flat, self.axes))
-            return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
+        return self._on_shards(
+            lambda shard, query: self._merged(query, local(shard, query)), query, PartitionSpec()
+        )
 
-        return self._on_shards(local if self.mesh is None else reduce, query, PartitionSpec())
+    def _merged(self, query: Query[Answer], own: Answer) -> Answer:
+        """Return the answer of all the shards, from inside one."""
+        if self.mesh is None:
+            return own
+        flat, unflatten = ravel_pytree(own)
+        if type(query).merge is Query.merge:
+            return unflatten(lax.psum(flat, self.axes))
+        return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
 
 
 _OfBlock = Callable[[Any, Design, Rows, Array | bool], tuple[PyTree, PyTree]]

@@ -72,11 +72,11 @@ class Host(InMemory):
             self.require_finite()
         return rows
 
-    def sample(self, size: int, yardstick: Basis) -> Sample:
-        distances = self.per_row(Distances(yardstick))
+    def sample(self, size: int, metric: Basis) -> "Host":
+        distances = self.per_row(Distances(metric))
         if not np.isfinite(distances.sum()):
             self.require_finite()
-        return Sample(self.rows, importance(self.rows, distances)).draw(size)
+        return Host(Sample(self.rows, importance(self.rows, distances)).draw(size).rows)
 
     def columns(self, index: Array) -> "Host":
         X, result = self._X, np.empty((self.shape[0], len(index)), self._X.dtype)

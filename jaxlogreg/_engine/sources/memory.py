@@ -11,7 +11,7 @@ from jaxlogreg._common.arrays import absolute
 from jaxlogreg._common.threads import in_threads, map_reduce
 from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, SoftmaxHessians
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
+from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient
 from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import CurvedRows, joined
@@ -46,10 +46,6 @@ def _summed(shares: Shares, query: Query[Answer]) -> Answer:
     return map_reduce(work, query.merge, shares)
 
 
-def _each(shares: Shares, query: Query[Answer]) -> list[list[Answer]]:
-    return in_threads(lambda blocks: [block.answer(query) for block in blocks], shares)
-
-
 class InMemory(Resident):
     @abstractmethod
     def shares(self, query: Query) -> Shares:
@@ -63,9 +59,11 @@ class InMemory(Resident):
         return _summed(self.shares(query), query)
 
     def per_row(self, query: Query[Answer]) -> Answer:
-        return joined(answer for share in _each(self.shares(query), query) for answer in share)
+        """Return the answer to a query that has one entry for each row."""
+        shares = in_threads(lambda own: [block.answer(query) for block in own], self.shares(query))
+        return joined(answer for share in shares for answer in share)
 
-    def expand(self, query: Gradient) -> tuple[Derivatives, "Curved"]:
+    def with_curvature(self, query: Gradient) -> tuple[Derivatives, "Curved"]:
         def work(blocks: list[Block]) -> Expansion:
             total: Derivatives | None = None
             curved = []
@@ -82,20 +80,11 @@ class InMemory(Resident):
         total, shares = map_reduce(work, merge, self.shares(query))
         return total, Curved(shares, functools.partial(self.design_of, query.basis))
 
-    def curved(self, query: EachHessian) -> "Curved":
-        shares = self.shares(query)
-        curved = [
-            [
-                Block(design, CurvedRows(rows.X, own))
-                for (design, rows), own in zip(*pair, strict=True)
-            ]
-            for pair in zip(shares, _each(shares, query), strict=True)
-        ]
-        return Curved(curved, functools.partial(self.design_of, query.basis))
-
 
 class Curved:
     """Blocks whose rows know their Hessians, from which some can be drawn by their curvature."""
+
+    is_thread_safe = True
 
     def __init__(self, shares: Shares, design_of: Callable[[np.ndarray], Design | None]) -> None:
         self._shares, self._design_of = shares, design_of
@@ -103,31 +92,26 @@ class Curved:
     def sum(self, query: Query[Answer]) -> Answer:
         return _summed(self._shares, query)
 
-    def drawn(self, size: int) -> "Curved":
-        """Return about `size` rows whose curvature stands for that of all."""
-        return self._drawn(self._hessians, size) or self
+    def drawn(self, size: int, logit: int | None = None) -> "Curved":
+        hessians = self._hessians
+        importance = absolute(hessians.trace if logit is None else self._diagonal[:, logit])
+        if size >= len(importance) or not 0 < importance.sum() < np.inf:
+            return self if logit is None else self._of_logit(logit)
+        index, boost = chosen(importance, size)
+        if (design := self._design_of(index)) is None:
+            return self if logit is None else self._of_logit(logit)
+        if logit is not None:
+            hessians = DiagonalHessians(self._diagonal[:, logit])
+        own = type(hessians)(*(part[index] for part in hessians)).scaled(boost)
+        block = Block(lambda: design, CurvedRows(np.empty((len(index), 0)), own))
+        return Curved([[block]], self._design_of)
 
-    def of_logit(self, k: int, size: int) -> "Curved":
-        """As `drawn`, for the curvature of one logit alone."""
-        if drawn := self._drawn(DiagonalHessians(self._diagonal[:, k]), size):
-            return drawn
+    def _of_logit(self, k: int) -> "Curved":
         blocks = [
             Block(design, CurvedRows(rows.X, DiagonalHessians(diagonal[:, k])))
             for (design, rows), diagonal in zip(self._blocks, self._diagonals, strict=True)
         ]
         return Curved([blocks], self._design_of)
-
-    def _drawn(self, hessians: DiagonalHessians | SoftmaxHessians, size: int) -> "Curved | None":
-        importance = absolute(hessians.trace)
-        if size >= len(importance) or not 0 < importance.sum() < np.inf:
-            return None
-        index, boost = chosen(importance, size)
-        if (design := self._design_of(index)) is None:
-            return None
-        own = type(hessians)(*(part[index] for part in hessians)).scaled(boost)
-        return Curved(
-            [[Block(lambda: design, CurvedRows(np.empty((len(index), 0)), own))]], self._design_of
-        )
 
     @property
     def _blocks(self) -> list[Block]:

@@ -12,14 +12,16 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from jaxlogreg._common.arrays import Tree
+from jaxlogreg._common.arrays import DType, Tree
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Derivatives, SecondOrder
+from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient, SecondOrder
 from jaxlogreg._engine.objective.query import Answer, Query
-from jaxlogreg._engine.objective.rows import Rows, joined
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import Ranges, Totals
 from jaxlogreg._engine.sources import messages
-from jaxlogreg._engine.sources.sample import Sample
-from jaxlogreg._engine.sources.source import Source, Traits
+from jaxlogreg._engine.sources.robust_scale import RobustScale
+from jaxlogreg._engine.sources.source import Curvature, Source, Traits
 
 LEAST_SHARE = 256  # Rows that each process adds to a sample, however few it has.
 
@@ -33,7 +35,7 @@ def exchange(subject: str, value: Tree, *, types: Iterable[type] = ()) -> list[T
 
     Args:
         subject: One line of text, the same in every process.
-        value: objectthing that `messages.encode` takes.
+        value: Anything that `messages.encode` takes.
         types: The named tuples that another process may send although `value` holds none.
     """
     if jax.process_count() == 1:
@@ -61,46 +63,88 @@ def failing_together() -> Iterator[None]:
 
 
 class AcrossHosts(Source):
-    """The rows of every process, given this one's."""
+    """The rows of every process, given this one's. Only sums and summaries of them are sent.
+
+    Args:
+        local: None in a process that has no row of positive weight.
+        counts: The number of rows in each process.
+        curvature: What answers queries in the place of `local`, if its rows keep their Hessians.
+    """
 
     traits = Traits(resident=False, divided=True)
 
-    def __init__(self, local: Source) -> None:
-        self._local, counts = local, exchange("size", local.shape[0])
-        self._n_rows = sum(counts)
-        self.place = f"{local.place}, in each of {len(counts)} processes"
+    def __init__(
+        self,
+        local: Source | None,
+        counts: list[int],
+        width: int,
+        curvature: Curvature | None = None,
+    ) -> None:
+        self._local, self._counts, self._width = local, counts, width
+        self._answering = local if curvature is None else curvature
+        self.place = (
+            f"{'cpu' if local is None else local.place}, in each of {len(counts)} processes"
+        )
+
+    @classmethod
+    def of(cls, local: Source, has_weight: bool) -> "AcrossHosts":
+        if not has_weight:
+            local.require_finite()
+        return cls(local if has_weight else None, exchange("size", local.shape[0]), local.shape[1])
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._n_rows, self._local.shape[1]
+        return sum(self._counts), self._width
 
     def sum(self, query: Query[Answer]) -> Answer:
-        answer = self._local.sum(query) if self._local.shape[0] else None
-        answers = exchange(type(query).__name__, answer, types=[Derivatives, SecondOrder])
-        return functools.reduce(query.merge, [part for part in answers if part is not None])
+        return _merged(query, None if self._answering is None else self._answering.sum(query))
+
+    def with_curvature(self, query: Gradient) -> tuple[Derivatives, "AcrossHosts"]:
+        total, curvature = self._local.with_curvature(query) if self._local else (None, None)
+        return _merged(query, total), self._over(self._local, curvature)
+
+    def drawn(self, size: int, logit: int | None = None) -> "AcrossHosts":
+        own = self._answering and self._answering.drawn(self._share(size), logit)
+        return self._over(self._local, own)
 
     def mapped(self, change: Callable[[Rows], Rows]) -> "AcrossHosts":
-        return AcrossHosts(self._local.mapped(change) if self._local.shape[0] else self._local)
+        return self._over(self._local and self._local.mapped(change))
 
-    def pilot(self) -> Rows:
-        return _joined("pilot", self._local.pilot() if self._local.shape[0] else None)
+    def totals(self, likelihood: Likelihood) -> Totals:
+        own = None if self._local is None else self._local.totals(likelihood)
+        parts = exchange("totals", own, types=[Totals])
+        return functools.reduce(Totals.plus, filter(None, parts))
 
-    def sample(self, size: int, yardstick: Basis) -> Sample:
-        n = self._local.shape[0]
-        share = size * n // self._n_rows + LEAST_SHARE
-        return _joined("sample", self._local.sample(share, yardstick) if n else None)
+    def robust_scale(self, dtype: DType) -> tuple[RobustScale, Rows]:
+        """That of the largest part serves. Where it has no spread, the others' distance does."""
+        nothing = None, Rows(np.zeros((0, self._width)), *np.zeros((3, 0)))
+        own, pilot = self._local.robust_scale(dtype) if self._local else nothing
+        scales = exchange("scale", own, types=[RobustScale])
+        by_size = [scales[k] for k in np.argsort(self._counts)[::-1]]
+        largest, *others = filter(None, by_size)
+        distances = [abs(other.centre - largest.centre) + other.spread for other in others]
+        return largest.completed(np.max([largest.spread, *distances], axis=0)), pilot
+
+    def sample(self, size: int, metric: Basis) -> "AcrossHosts":
+        own = self._local and self._local.sample(self._share(size), metric)
+        return AcrossHosts(own, exchange("size", own.shape[0] if own else 0), self._width)
 
     def chunks(self) -> Iterator[Rows]:
-        return self._local.chunks()
+        return self._local.chunks() if self._local else iter(())
 
     def gather(self, part: np.ndarray) -> np.ndarray:
         return np.concatenate(exchange("gather", part))
 
+    def _share(self, size: int) -> int:
+        return size * self._counts[jax.process_index()] // self.shape[0] + LEAST_SHARE
 
-def _joined(subject: str, part: Tree | None) -> Tree:
-    """Return the rows that the processes offer. One that has none offers None."""
-    parts = exchange(subject, part, types=[Rows, Sample])
-    return joined(part for part in parts if part is not None)
+    def _over(self, local: Source | None, curvature: Curvature | None = None) -> "AcrossHosts":
+        return AcrossHosts(local, self._counts, self._width, curvature)
+
+
+def _merged(query: Query[Answer], own: Answer | None) -> Answer:
+    parts = exchange(type(query).__name__, own, types=[Derivatives, SecondOrder, Ranges])
+    return functools.reduce(query.merge, [part for part in parts if part is not None])
 
 
 def _all_gather(subject: str, value: object) -> list[tuple[str, bytes]]:

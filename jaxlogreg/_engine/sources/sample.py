@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, has_tracer, namespace
-from jaxlogreg._common.lanes import pooled
+from jaxlogreg._common.batching import pooled
 from jaxlogreg._engine.objective.rows import Rows, joined
 
 PILOT = 1024

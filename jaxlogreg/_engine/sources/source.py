@@ -7,12 +7,14 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.arrays import Array, DType
+from jaxlogreg._engine.likelihoods.likelihood import Likelihood
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.derivatives import Derivatives, EachHessian, Gradient
+from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient
 from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows
-from jaxlogreg._engine.objective.statistics import Distances
+from jaxlogreg._engine.objective.statistics import Distances, Totals
+from jaxlogreg._engine.sources.robust_scale import RobustScale
 from jaxlogreg._engine.sources.sample import PILOT, Reservoir, Sample, of_blocks
 
 ALWAYS_COPIED = 200 * 10**6  # Bytes. A larger X is read in place wherever that is nearly as quick.
@@ -22,26 +24,29 @@ class Traits(NamedTuple):
     """What a plan needs to know of a source.
 
     Attributes:
-        traceable: A compiled program can hold the rows.
+        compiled: The rows are JAX arrays, so that each kind of pass is a program to be compiled.
         resident: The rows are in this process's memory, or its devices', as `rows`.
         divided: They are split among devices or processes.
         narrow: float32 holds X exactly.
     """
 
-    traceable: bool = False
+    compiled: bool = False
     resident: bool = True
     divided: bool = False
     sparse: bool = False
     narrow: bool = False
 
 
-class Drawable(Protocol):
-    """Rows that answer `OfCurvature` queries, and from which fewer can be drawn."""
+class Curvature(Protocol):
+    """Rows that answer `OfCurvature` queries at one point, and from which fewer can be drawn."""
+
+    @property
+    def is_thread_safe(self) -> bool: ...
 
     def sum(self, query: Query[Answer]) -> Answer: ...
 
-    def drawn(self, size: int) -> "Drawable":
-        """Return about `size` rows whose curvature stands for that of all, or else all."""
+    def drawn(self, size: int, logit: int | None = None) -> "Curvature":
+        """Return about `size` rows that stand for all, in every logit or in one; or else all."""
 
 
 class Source(ABC):
@@ -52,12 +57,14 @@ class Source(ABC):
 
     Attributes:
         place: Where a pass runs, in words.
+        is_thread_safe: Whether several threads may put queries to it at once.
         n_stored: The entries of a sparse X.
         stored_basis: The coordinates that the rows are stored in, if they cannot give any others.
     """
 
     traits = Traits(resident=False)
     place = "cpu"
+    is_thread_safe = False
     n_stored: int | None = None
     stored_basis: Basis | None = None
 
@@ -86,11 +93,24 @@ class Source(ABC):
             reservoir.add(Sample(rows, (rows.weight > 0) * 1.0))
         return reservoir.sample().rows
 
-    def sample(self, size: int, yardstick: Basis) -> Sample:
-        """Return a sample of a dense table that favours the rows that are long in `yardstick`."""
-        distances = Distances(yardstick)
-        blocks = ((rows, distances(yardstick.design(rows.X), rows)) for rows in self.chunks())
-        return of_blocks(blocks, size, self.shape[0])
+    def robust_scale(self, dtype: DType) -> tuple[RobustScale, Rows]:
+        """Return that of a dense table, and this process's `pilot`."""
+        pilot = self.pilot()
+        return RobustScale.of(pilot, dtype, all_counted=True).completed_by(pilot), pilot
+
+    def sample(self, size: int, metric: Basis) -> "Source":
+        """Return a sample of a dense table, which favours the rows that are long in `metric`.
+
+        It is kept where the rows are.
+        """
+        distances = Distances(metric)
+        blocks = ((rows, distances(metric.design(rows.X), rows)) for rows in self.chunks())
+        return _OneChunk(of_blocks(blocks, size, self.shape[0]).rows)
+
+    def totals(self, likelihood: Likelihood) -> Totals:
+        return functools.reduce(
+            Totals.plus, (Totals.of(likelihood, rows) for rows in self.chunks())
+        )
 
     def gather(self, part: np.ndarray) -> np.ndarray:
         """Return what every process found in its `chunks`, joined along the first axis."""
@@ -100,20 +120,34 @@ class Source(ABC):
         """Raise if X is not finite, unless that is known already. `sample` raises too."""
         return
 
-    def expand(self, query: Gradient) -> tuple[Derivatives, Drawable | None]:
-        """Return the query's answer, and what `curved` would if that comes free, or else None."""
-        return self.sum(query), None
+    def with_curvature(self, query: Gradient) -> tuple[Derivatives, Curvature]:
+        """Return the query's answer, and the rows with their Hessians if those can be kept."""
+        return self.sum(query), self
 
-    def curved(self, query: EachHessian) -> Drawable:
-        """Return what answers `OfCurvature` queries at that query's point most cheaply."""
+    def drawn(self, size: int, logit: int | None = None) -> Curvature:
         return self
 
-    def drawn(self, size: int) -> Drawable:
-        return self
+    @property
+    def stored_columns(self) -> "tuple[np.ndarray, Resident] | None":
+        """The columns that have any entry and a source over them, unless nearly all have."""
+        return None
 
     def in_float32(self, basis: Basis) -> Self:
         """Return the rows, in these coordinates, as a source whose products are cheaper."""
         return self
+
+
+class _OneChunk(Source):
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, d = self._rows.X.shape
+        return n, d
+
+    def chunks(self) -> Iterator[Rows]:
+        yield self._rows
 
 
 class _Mapped(Source):
@@ -139,9 +173,8 @@ class Resident(Source):
         n, d = self.rows.X.shape
         return n, d
 
-    @abstractmethod
-    def per_row(self, query: Query[Answer]) -> Answer:
-        """Return the answer to a query that has one entry for each row."""
+    def totals(self, likelihood: Likelihood) -> Totals:
+        return Totals.of(likelihood, self.rows)
 
     @abstractmethod
     def columns(self, index: Array) -> "Resident":

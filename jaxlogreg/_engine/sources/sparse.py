@@ -88,6 +88,15 @@ class SparseDesign(NamedTuple):
         lower = np.sqrt(rest.clip(0))[:, None] * axes.T @ vectors.T[flat]
         return np.concatenate([upper, lower]) * length
 
+    def ranges(self, is_member: Array) -> tuple[Array, Array]:
+        shape = self.columns.shape[1] + 1, is_member.shape[1]
+        low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
+        for k in np.flatnonzero(is_member.any(axis=0)):
+            own = self.columns[is_member[:, k]]
+            low[:, k] = np.append(1, own.min(axis=0).toarray())
+            high[:, k] = np.append(1, own.max(axis=0).toarray())
+        return low, high
+
     def take(self, columns: Array) -> "SparseDesign":
         return SparseDesign.of(self.columns[:, columns])
 
@@ -149,7 +158,6 @@ class Sparse(InMemory):
 
     @functools.cached_property
     def stored_columns(self) -> tuple[np.ndarray, "Sparse"] | None:
-        """The columns that have any entry and a source over them, unless nearly all have."""
         is_stored = np.zeros(self.shape[1], bool)
         for part in self._parts:
             is_stored[part.columns.indices] = True

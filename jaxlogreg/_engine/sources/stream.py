@@ -16,19 +16,19 @@ from jaxlogreg._engine.objective.rows import Rows, joined
 from jaxlogreg._engine.objective.statistics import Distances
 from jaxlogreg._engine.sources.fingerprint import fingerprint
 from jaxlogreg._engine.sources.host import Host
-from jaxlogreg._engine.sources.sample import Sample, of_blocks
+from jaxlogreg._engine.sources.sample import of_blocks
 from jaxlogreg._engine.sources.source import Source
 
 BLOCK_BYTES = 2**24  # Enough for threads to share, and little to hold in memory.
 
 
-class Batch(NamedTuple):
+class LabelledRows(NamedTuple):
     """Some rows, with y as the likelihood takes it; and their `labels`, as the checksum does."""
 
     rows: Rows
     labels: Array
 
-    def take(self, run: range) -> "Batch":
+    def take(self, run: range) -> "LabelledRows":
         return jax.tree.map(lambda part: part[run.start : run.stop], self)
 
 
@@ -42,7 +42,11 @@ class Streamed(Source):
     """
 
     def __init__(
-        self, read: Callable[[], Iterable[Batch]], pilot: Rows, n_rows: int, checksum: int | None
+        self,
+        read: Callable[[], Iterable[LabelledRows]],
+        pilot: Rows,
+        n_rows: int,
+        checksum: int | None,
     ) -> None:
         self._read, self._pilot, self._n_rows, self._checksum = read, pilot, n_rows, checksum
         self._change: Callable[[Rows], Rows] = lambda rows: rows
@@ -62,9 +66,9 @@ class Streamed(Source):
     def pilot(self) -> Rows:
         return self._pilot
 
-    def sample(self, size: int, yardstick: Basis) -> Sample:
-        blocks = ((rows, Host(rows).per_row(Distances(yardstick))) for rows in self._pass())
-        return of_blocks(blocks, size, self._n_rows)
+    def sample(self, size: int, metric: Basis) -> Host:
+        blocks = ((rows, Host(rows).per_row(Distances(metric))) for rows in self._pass())
+        return Host(of_blocks(blocks, size, self._n_rows).rows)
 
     def chunks(self) -> Iterator[Rows]:
         return (_copy(chunk) for rows in self._pass() for chunk in Host(rows).chunks())
@@ -95,9 +99,9 @@ class Streamed(Source):
             )
 
 
-def _blocks(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+def _blocks(batches: Iterable[LabelledRows], size: int) -> Iterator[LabelledRows]:
     """Yield the rows in blocks of at most `size`. Small batches are copied, and joined."""
-    small: list[Batch] = []
+    small: list[LabelledRows] = []
     for batch in batches:
         for run in shares(range(len(batch.labels)), -(-len(batch.labels) // size)):
             if 16 * len(run) >= size:

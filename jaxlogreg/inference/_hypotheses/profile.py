@@ -3,11 +3,12 @@
 import numpy as np
 from scipy.linalg import null_space
 
+from jaxlogreg._common.arrays import Array
 from jaxlogreg._engine.likelihoods import firth
 from jaxlogreg._engine.objective.derivatives import SecondOrder
-from jaxlogreg._engine.solver.exact import Exact
-from jaxlogreg._engine.solver.loop import RUNNING
-from jaxlogreg._engine.solver.newton import Newton
+from jaxlogreg._engine.solver.cholesky_step import SecondOrderTask
+from jaxlogreg._engine.solver.eager import newton_cholesky
+from jaxlogreg._engine.solver.task import Progress
 from jaxlogreg.errors import ConvergenceError, Status
 from jaxlogreg.inference._hypotheses import progress
 from jaxlogreg.inference._information.whitened import Whitened
@@ -106,17 +107,18 @@ def _minimum(
     fit: Whitened, origin: np.ndarray, others: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, SecondOrder] | None:
     """Return the best position along `others`, and the evaluation there, if one is found."""
-    newton = Newton(
-        Exact(np.float64(1e-16 ** (firth.TOLERANCE_POWER if fit.firth else 1)), np.float64(0))
-    )
-    state = newton.init(start)
-    while len(start) and state.status == RUNNING and state.n_iter < MOST_STEPS:
-        value, gradient, curvature, reach = fit.at(origin + others @ state.trial)
+    if not len(start):
+        return start, fit.at(origin)
+
+    def along_others(position: Array) -> SecondOrder:
+        value, gradient, curvature, reach = fit.at(origin + others @ position)
         reach = (reach**0.25 @ np.abs(others)) ** 4
-        state = newton.update(
-            state, SecondOrder(value, gradient @ others, others.T @ curvature @ others, reach)
-        )
+        return SecondOrder(value, gradient @ others, others.T @ curvature @ others, reach)
+
+    tol = np.float64(1e-16 ** (firth.TOLERANCE_POWER if fit.firth else 1))
+    task = SecondOrderTask(along_others, tol, floor=np.float64(0))
+    end = newton_cholesky(task, Progress.at(start), MOST_STEPS)
     # Far out the objective may be flat in some direction. Its least value is still known then.
-    if len(start) and state.status not in (Status.CONVERGED, Status.SINGULAR):
+    if end.status not in (Status.CONVERGED, Status.SINGULAR):
         return None
-    return np.asarray(state.point), fit.at(origin + others @ state.point)
+    return np.asarray(end.point), fit.at(origin + others @ end.point)

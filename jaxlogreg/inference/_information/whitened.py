@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlogreg._common.arrays import Array
 from jaxlogreg._common.linalg import cholesky, triangular_solve
-from jaxlogreg._engine.coordinates.conditioning import Medians, rounding
+from jaxlogreg._engine.coordinates.conditioning import rounding
 from jaxlogreg._engine.likelihoods.firth import Firth
 from jaxlogreg._engine.objective.basis import Basis
 from jaxlogreg._engine.objective.derivatives import SecondOrder
@@ -20,6 +20,7 @@ from jaxlogreg._engine.objective.query import Answer, Query
 from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import HessianRoot
 from jaxlogreg._engine.sources.host import BLOCK_BYTES, Host
+from jaxlogreg._engine.sources.robust_scale import RobustScale
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.inference._information.observations import Observations, weighted_rows
 from jaxlogreg.model._model import Model
@@ -125,7 +126,7 @@ class Whitened:
 
         self.nll = plain.value / unit
         if self.firth:
-            self._objective = self._objective._replace(likelihood=Firth())
+            self._objective = self._objective.replace(likelihood=Firth())
         self.optimum = self.at(np.zeros(self.size)) if self.firth else self._whitened(plain)
 
     def at(self, displacement: np.ndarray) -> SecondOrder:
@@ -135,7 +136,7 @@ class Whitened:
 
     def blocks(self) -> Iterator[FittedRows]:
         """Yield the rows in order, so few at a time that each may have a matrix of its own."""
-        cluster, first, basis = self.data.cluster, 0, self._objective.basis.unmixed()
+        cluster, first, basis = self.data.cluster, 0, self._objective.basis.unwhitened()
         point = basis.from_raw(self._raw[0], self._raw[1:])
         size = BLOCK_BYTES // self.to_logits[0].nbytes + 1
         for chunk in weighted_rows(self.data.source):
@@ -191,14 +192,14 @@ def _expansion(data: Observations, free: np.ndarray, theta: np.ndarray, firth: b
     dense: Summable = _Densified(source) if source.traits.sparse else source
     # Either of these would fill in a whole part of a sparse matrix at once.
     fills_in = firth or bool(data.likelihood.shape)
-    unmixed = _Expansion.of(dense if fills_in else source, objective, theta)
-    if unmixed.inflation < MOST_INFLATION:
-        return unmixed
-    R = np.linalg.qr(objective.ask(dense, HessianRoot, unmixed.point)[:, free], mode="r")
-    mix = np.eye(len(free))
-    mix[np.ix_(free, free)] = triangular_solve(R / np.sqrt(data.tally.weight), np.eye(len(R)))
-    mixed = basis._replace(mix=mix, row_mix=mix)
-    return _Expansion.of(dense, objective._replace(basis=mixed), theta)
+    unwhitened = _Expansion.of(dense if fills_in else source, objective, theta)
+    if unwhitened.inflation < MOST_INFLATION:
+        return unwhitened
+    R = np.linalg.qr(objective.ask(dense, HessianRoot, unwhitened.point)[:, free], mode="r")
+    whitening = np.eye(len(free))
+    whitening[np.ix_(free, free)] = triangular_solve(R / np.sqrt(data.tally.weight), np.eye(len(R)))
+    mixed = basis._replace(whitening=whitening, row_whitening=whitening)
+    return _Expansion.of(dense, objective.replace(basis=mixed), theta)
 
 
 def _centred(data: Observations, free: np.ndarray) -> Basis:
@@ -206,6 +207,6 @@ def _centred(data: Observations, free: np.ndarray) -> Basis:
     basis = data.source.stored_basis
     if basis is None:
         extremes = Rows(np.stack([data.tally.low, data.tally.high]), *np.ones((3, 2)))
-        medians = Medians.of(data.source.pilot(), np.float64)
-        basis = medians.basis(extremes, free[0], rounding(np.float64))
+        medians = RobustScale.of(data.source.pilot(), np.float64)
+        basis = medians.completed_by(extremes).basis(free[0], rounding(np.float64))
     return basis._replace(free=free)

@@ -1,17 +1,17 @@
-"""Several binary fits of one X, as the logits of one likelihood: one product serves them all."""
+"""A batch of binary fits of one X, as the logits of one likelihood: one product serves them all."""
+
+import numpy as np
 
 from jaxlogreg._common.arrays import Array, weighted
 from jaxlogreg._engine.likelihoods.binary import Binary
 from jaxlogreg._engine.likelihoods.likelihood import Terms
 
 
-class SideBySide(Binary):
+class BinaryBatch(Binary):
     """A row's y is its outcome, followed by how often it counts in each of some sets of rows.
 
-    The loss is the sum of the fits' losses, so its minimum is theirs.
-
     Attributes:
-        sets: For each fit, the number of its set of rows, from 0.
+        sets: For each member, the number of its set of rows, from 0.
     """
 
     sets: Array
@@ -19,6 +19,9 @@ class SideBySide(Binary):
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.sets),)
+
+    def of_members(self, kept: np.ndarray) -> "BinaryBatch":
+        return BinaryBatch(self.sets[kept])
 
     def terms(self, logits: Array, y: Array, weight: Array) -> Terms:
         if y.shape[1] == 1:  # There is one set, of all the rows.

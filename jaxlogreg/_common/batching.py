@@ -15,11 +15,13 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def lane_by_lane(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def one_by_one(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Return the function of pytrees, whose `vmap` is a loop on the CPU. It has no derivative."""
     traced = custom_vmap(function)
     plain: Callable[..., PyTree] = function
-    traced.def_vmap(lambda _, batched, *arguments: over_lanes(traced, function, batched, arguments))
+    traced.def_vmap(
+        lambda _, batched, *arguments: over_members(traced, function, batched, arguments)
+    )
 
     @functools.wraps(function)
     def either(*arguments: PyTree) -> PyTree:
@@ -28,7 +30,7 @@ def lane_by_lane(function: Callable[Arguments, Result]) -> Callable[Arguments, R
     return either  # type: ignore[return-value]
 
 
-def over_lanes(
+def over_members(
     on_cpu: Callable[..., PyTree],
     elsewhere: Callable[..., PyTree],
     batched: PyTree,

@@ -1,6 +1,6 @@
 """Fewer rows than columns, under one l2.
 
-At the optimum, l2 coef = -X' residual, so the coefficients lie in the span of the rows. With an
+At the optimum, l2 coef = -X' residual, so the coefficients lie in the row space. With an
 orthonormal basis Q of it, coef = Q w has the same length as w, and w is the ridge fit of X Q.
 """
 
@@ -9,23 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, absolute, matmul, namespace
-from jaxlogreg._common.lanes import pooled
+from jaxlogreg._common.batching import pooled
 from jaxlogreg._common.linalg import qr
-from jaxlogreg._engine.coordinates.survey import task
-from jaxlogreg._engine.curvature.curvature import Curvature
+from jaxlogreg._engine.coordinates.preprocessing import task
+from jaxlogreg._engine.curvature.inverses import Inverse
 from jaxlogreg._engine.objective.basis import Basis
-from jaxlogreg._engine.objective.span import Span
+from jaxlogreg._engine.objective.row_space import RowSpace
 from jaxlogreg._engine.objective.statistics import Totals
-from jaxlogreg._engine.problem import Outcome, Problem, Task
-from jaxlogreg._engine.solver.proof import SLACK
+from jaxlogreg._engine.problem import Outcome, Problem
+from jaxlogreg._engine.solver import stopping
+from jaxlogreg._engine.solver.task import Task
 from jaxlogreg._engine.sources.source import Resident, Source
 from jaxlogreg.errors import Status
 
 RANK_ROUNDING = 1e3  # A singular value this many times the data's rounding is really there.
 
 
-def found(problem: Problem, source: Resident, finds_rank: bool) -> tuple[Span, Resident]:
-    """Return the span, and a source over the rows as they read in it."""
+def found(problem: Problem, source: Resident, finds_rank: bool) -> tuple[RowSpace, Resident]:
+    """Return the row space, and a source over the rows as they read in it."""
     source.require_finite()
     X = source.rows.X
     xp, counted = namespace(X), pooled(X, source.rows.weight) > 0
@@ -39,13 +40,13 @@ def found(problem: Problem, source: Resident, finds_rank: bool) -> tuple[Span, R
         rotation, singular, _ = xp.linalg.svd(R)
         axes = matmul(axes, rotation)
         axes *= singular > RANK_ROUNDING * problem.rounding.max() * singular[0]
-    return Span(centre, axes), source.with_columns(matmul(Z, axes))
+    return RowSpace(centre, axes), source.with_columns(matmul(Z, axes))
 
 
-def inner_problem(span: Span, problem: Problem) -> Problem:
-    n, init = span.axes.shape[1], problem.init
+def inner_problem(space: RowSpace, problem: Problem) -> Problem:
+    n, init = space.axes.shape[1], problem.init
     if init is not None:
-        init = init[0] + matmul(span.centre, init[1]), matmul(span.axes.T, init[1])
+        init = init[0] + matmul(space.centre, init[1]), matmul(space.axes.T, init[1])
     return problem._replace(l2=problem.l2[: n + 1], init=init)
 
 
@@ -55,42 +56,44 @@ def inner_task(inner: Problem, source: Resident) -> Task:
     variance = (matmul(weight, X * X) + inner.l2[1:]) / totals.weight
     scale = xp.append(1, xp.where(variance > 0, variance, 1) ** -0.5)
     free = xp.append(inner.fit_intercept, variance > 0)
-    return task(inner, Basis(0 * X[0], scale, free), totals, source, None, None)
+    return task(inner, Basis(0 * X[0], scale, free), totals, source)
 
 
-def lifted(span: Span, inner: Outcome, problem: Problem, source: Source) -> Outcome:
+def lifted(space: RowSpace, inner: Outcome, problem: Problem, source: Source) -> Outcome:
     """Return the outcome in all the columns, where the gradient must confirm it."""
-    xp, progress = namespace(span, inner.progress), inner.progress
+    xp, progress = namespace(space, inner.progress), inner.progress
     ones = xp.ones_like(problem.l2)
-    basis = Basis(span.centre, ones, xp.append(problem.fit_intercept, ones[1:] > 0))
-    outer = task(problem, basis, inner.task.totals, source, None, None)
+    basis = Basis(space.centre, ones, xp.append(problem.fit_intercept, ones[1:] > 0))
+    outer = task(problem, basis, inner.task.totals, source)
     objective = outer.objective
-    point = span.lift(inner.task.objective.basis.centred(objective.shaped(progress.point)))
+    point = space.lift(inner.task.objective.basis.centred(objective.shaped(progress.point)))
     # Rounding tilts the axes, most of all if the columns' units differ greatly. Across them
     # the curvature is at least l2, which bounds what could still be gained.
     value, gradient = objective.with_gradient(source, point.ravel())
-    across = span.across(objective.shaped(gradient))
-    l2, tol = problem.l2[1], xp.maximum(outer.tol, float(np.finfo(point.dtype).eps) ** 1.5)
-    proven = xp.sum(across**2) < 2 * l2 * SLACK * tol * absolute(value)
+    across = space.across(objective.shaped(gradient))
+    l2 = problem.l2[1]
+    proven = stopping.holds_across_row_space(across, l2, value, outer.tol)
     doubt = xp.where(l2 > 0, np.int32(Status.STALLED), np.int32(Status.SINGULAR))
     status = xp.where((progress.status == Status.CONVERGED) & ~proven, doubt, progress.status)
     progress = progress._replace(point=point.ravel(), step=0 * point.ravel(), status=status)
-    return Outcome(outer, progress, span, inner)
+    if progress.infinite is not None:  # Across the row space nothing changes, so all take part.
+        progress = progress._replace(infinite=objective.unpenalised)
+    return Outcome(outer, progress, space, inner)
 
 
-class SpanCurvature(NamedTuple):
-    """The Hessian in all the columns: the inner fit's within the span, and l2 across it."""
+class RowSpaceInverse(NamedTuple):
+    """The Hessian in all the columns: the inner fit's within the row space, and l2 across it."""
 
-    span: Span
-    inner: Curvature
+    space: RowSpace
+    inner: Inverse
     scale: Array
     l2: Array
     shape: tuple[int, ...]
 
     def solve(self, vector: Array) -> Array:
         vector = vector.reshape(-1, *self.shape)
-        within = self.inner.solve((self.span.project(vector).T * self.scale).T.ravel())
+        within = self.inner.solve((self.space.project(vector).T * self.scale).T.ravel())
         within = (within.reshape(-1, *self.shape).T * self.scale).T
-        # What rounding leaves within the span would be divided by a curvature far below its own.
-        across = self.span.across(self.span.across(vector))
-        return (self.span.lift(within) + across / self.l2).ravel()
+        # Rounding error within the row space would be divided by far less than its curvature.
+        across = self.space.across(self.space.across(vector))
+        return (self.space.lift(within) + across / self.l2).ravel()

@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 DECADES = 3  # Of the lengths in one band. Even its Gram matrix then keeps ten digits of each.
 
 
-class RowSpace:
+class GradedRowSpace:
     """The row space of X, which is dense or CSR, or of X less its mean if it `is_centred`.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""The one loop: every rung gives the same answer, and curvature is bought by cost."""
+"""The eager driver: every preconditioner gives the same answer, and each is built by its cost."""
 
 import numpy as np
 import pytest
@@ -8,12 +8,12 @@ from scipy import sparse
 from support import classes_sample, passes, violation
 
 import jaxlogreg as jlr
-from jaxlogreg._engine import policy
+from jaxlogreg._engine import policy, work
 from jaxlogreg._engine.costs import Shape
+from jaxlogreg._engine.curvature import active_set
 from jaxlogreg._engine.objective import products
 from jaxlogreg._engine.penalties.lasso import Lasso
-from jaxlogreg._engine.solver import exact, faces
-from jaxlogreg._engine.solver.inexact import Inexact
+from jaxlogreg._engine.solver import cg_step, cholesky_step
 from jaxlogreg._engine.sources.source import Traits
 
 
@@ -22,18 +22,18 @@ def correlated(n, d, classes):
     return X.cumsum(axis=1) / d**0.5, y
 
 
-@pytest.mark.parametrize("rung", list(policy.RUNG_WORDS))
+@pytest.mark.parametrize("kind", list(policy.KINDS))
 @pytest.mark.parametrize("options", [{"l2": 0.5}, {"l1": 1}, {"l1": 0.5, "l2": 0.5}])
-def test_every_rung_reaches_the_optimum_by_itself(monkeypatch, rung, options):
+def test_every_preconditioner_reaches_the_optimum(monkeypatch, kind, options):
     X, y = correlated(900, 25, 4)
-    monkeypatch.setattr(policy, "best_offer", lambda plan, *_: policy._priced(plan, rung, 600, 26))
-    monkeypatch.setattr(policy, "gives_up", lambda *_: np.False_)
+    monkeypatch.setattr(work, "_best", lambda plan, *_: plan.specification(kind, 600, 26))
+    monkeypatch.setattr(work.Work, "is_exhausted", lambda *_: False)
     model = jlr.fit(X, y, solver="lbfgs", **options)
-    assert f"{policy.RUNG_WORDS[rung]} from 600 rows" in model.plan
+    assert f"{policy.KINDS[kind]} from 600 rows" in model.plan
     assert violation(model, X, y, **options) < 1e-7
 
 
-def test_curvature_is_bought_only_where_it_repays():
+def test_a_preconditioner_is_built_only_where_it_repays():
     X, y = classes_sample(1500, 400, 2)
     easy, hard = jlr.fit(X, y, l2=1000), jlr.fit(X.cumsum(axis=1), y, l2=1)
     assert ("diagonal" in easy.plan, "whole Hessian" in hard.plan) == (True, True)
@@ -49,34 +49,34 @@ def test_one_more_row_changes_the_work_little():
 def test_each_solver_does_what_its_name_is_said_to():
     X, y = correlated(400, 5, 2)
     newton, other = (jlr.fit(X, y, l2=1, solver=name) for name in ("newton", "lbfgs"))
-    assert newton.plan.startswith("Newton's method")
+    assert newton.plan.startswith("Newton-Cholesky")
     assert passes(newton) == newton.n_iter + 1
-    assert "conjugate gradients" in other.plan
+    assert "Newton-CG" in other.plan
     np.testing.assert_allclose(newton.coef, other.coef, atol=1e-7)
 
 
 @given(st.integers(2, 7), st.integers(1, 6), st.integers(1, 5), st.booleans(), st.integers(0, 9))
-def test_a_rung_s_matrices_keep_to_their_cap(rows, columns, logits, has_kinks, spent):
+def test_a_preconditioner_s_matrices_keep_to_their_cap(rows, columns, logits, is_nonsmooth, spent):
     shape = Shape(8**rows, 7**columns, 6 ** (logits - 1))
-    plan = policy.choose(shape, Traits(), policy.Request(has_kinks=has_kinks))
-    ledger = policy.Ledger.first(plan, np.dtype(float))._replace(spent=10.0**spent)
-    rung, p = policy.best_offer(plan, ledger, np.ones(1, bool)).rung, shape.n_columns + 1
-    width = 1 if has_kinks else p
+    plan = policy.choose(shape, Traits(), policy.Request(is_nonsmooth=is_nonsmooth))
+    counter = work.Work(policy.Specification("diagonal"), spent=10.0**spent)
+    kind, p = work.due(plan, counter, np.ones(1, bool), 1.0).kind, shape.n_columns + 1
+    width = 1 if is_nonsmooth else p
     held = {"whole": shape.size**2, "each": shape.n_logits * width**2, "shared": p**2}
-    assert held.get(rung, 0) <= policy.MOST_RUNG_ENTRIES
+    assert held.get(kind, 0) <= policy.MOST_ENTRIES
 
 
 @given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([0, 0.9, 0.9999]))
-def test_the_faces_end_on_the_optimality_conditions(seed, size, correlation):
+def test_the_active_set_ends_on_the_optimality_conditions(seed, size, correlation):
     random = np.random.default_rng(seed)
     A = random.normal(size=(size + 3, size))
     A = (1 - correlation) * A + correlation * A[:, :1]
     point = random.normal(size=size) * (random.random(size) < 0.5)
     hessian, gradient = A.T @ A, A.T @ random.normal(size=size + 3)
     weights = random.random(size) * (random.random(size) < 0.8)
-    model = exact._Matrix(hessian, np.ones(size))
+    model = cholesky_step._ByFactors(hessian, np.ones(size))
     with np.errstate(all="ignore"):
-        step, _, done, _ = faces.minimum(
+        step, _, done, _ = active_set.minimum(
             model, point, gradient, Lasso(weights), np.ones(size, bool), 200
         )
     end, slope = point + step, gradient + hessian @ step
@@ -124,10 +124,10 @@ def test_empty_columns_of_a_sparse_matrix_change_nothing(classes):
         np.testing.assert_allclose(model.coef, jlr.fit(X, y, l2=1).coef, atol=1e-6)
 
 
-def test_a_lane_is_not_held_up_by_the_walls_of_the_others():
+def test_a_member_is_not_held_up_by_the_walls_of_the_others():
     X, y = correlated(100, 200, 2)
     path = jlr.fit_path(X, y, l1=np.geomspace(3, 0.03, 30), cv=3)
-    assert all("beside other penalties" in model.plan for model in path.models)
+    assert all("in a batch" in model.plan for model in path.models)
     assert max(map(passes, path.models)) < 6000
     assert violation(path.models[-1], X, y, l1=0.03) < 1e-7
 
@@ -150,15 +150,16 @@ def test_a_start_far_along_a_separating_direction_is_no_optimum(l2, start):
         jlr.fit(X, y, l2=l2, init=start * np.eye(60)[0])
 
 
-def test_the_search_takes_no_uphill_step_on_trust(monkeypatch):
+def test_float32_takes_no_uphill_step_on_trust(monkeypatch):
     """Rounding makes such steps on heavy-tailed columns. Here one is planted."""
-    plain = Inexact._change_along_faces
+    plain = cg_step.solved
 
-    def uphill(steps, at, *rest):
-        solved = plain(steps, at, *rest)
-        is_planted = steps.is_search and at.gap < 1e-2
-        return solved._replace(change=-30 * solved.change) if is_planted else solved
+    def uphill(passes, at, model, forcing):
+        step = plain(passes, at, model, forcing)
+        if passes.stage != "float32" or model.decrement > 1e-2:
+            return step
+        return step._replace(change=-30 * step.change, decrement=-30 * step.decrement)
 
-    monkeypatch.setattr(Inexact, "_change_along_faces", uphill)
+    monkeypatch.setattr(cg_step, "solved", uphill)
     history = jlr.fit(*correlated(2000, 60, 2), l1=1, solver="lbfgs").history
     assert (np.diff(history) < 1e-5 * history[1:]).all()

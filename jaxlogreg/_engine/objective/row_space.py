@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxlogreg._common.arrays import Array, matmul, namespace
 
 
-class Span(NamedTuple):
+class RowSpace(NamedTuple):
     """A row x reads (x - centre) @ axes."""
 
     centre: Array

@@ -1,0 +1,156 @@
+"""Cheap proofs of separation, for fits in which the Hessian and the linear programs would be slow.
+
+A proof is a direction of the unpenalised columns that lowers no margin and raises some. It is
+checked in float64, on every row of positive weight and without the offset. Three kinds are tried:
+
+1. one column, whose values in some classes all lie above its values in the others;
+2. the iterate itself, once it has every row on the right side;
+3. the iterate of a binary fit of one class against the rest.
+"""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, absolute, namespace
+from jaxlogreg._engine import costs, policy
+from jaxlogreg._engine.likelihoods.binary import Binary
+from jaxlogreg._engine.objective.design import Design
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.objective.query import AtPoint
+from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.objective.statistics import ClassRanges
+from jaxlogreg._engine.policy import Plan
+from jaxlogreg._engine.solver import eager
+from jaxlogreg._engine.solver.task import RUNNING, Progress, Task
+from jaxlogreg._engine.sources.source import Source
+from jaxlogreg._engine.start import null_point
+from jaxlogreg.errors import Status
+
+QUICK = 2.0  # Seconds. A problem that can be examined whole in so few is not screened.
+SEPARATED_STEPS = 30  # That Newton's method takes to show that it is running away.
+PROGRAMS = 3e-8  # Seconds that the linear programs take, over the cube of the coefficients.
+LOOKS = 4, 8, 12  # The steps after which the iterate is tried.
+NOISE = 1e-9  # Of the sum of a direction's entries: a smaller margin may be rounding error.
+
+
+def repays(plan: Plan, task: Task) -> bool:
+    """Return whether the classes may be separated, and the exact check would be slow."""
+    objective = task.objective
+    if not objective.likelihood.can_separate or plan.is_rough or not plan.needs_hessian:
+        return False
+    part = plan.shape._replace(n_columns=int(objective.unpenalised[1:].sum()))
+    factoring = 6 * part.n_rows * part.n_logits * part.size**2 * costs.LAPACK_FLOP
+    return SEPARATED_STEPS * part.cholesky_step() + factoring + PROGRAMS * part.size**3 > QUICK
+
+
+def screened(plan: Plan, task: Task, start: Progress) -> Progress:
+    """Return the progress after a fit's first, rough steps, with `infinite` if there is a proof."""
+    whole, plain = task.objective, task.objective.replace(basis=task.objective.basis.unwhitened())
+    own, rough = task._replace(objective=plain), policy.without_hessian(plan)
+    end = start._replace(point=plain.from_raw(*whole.to_raw(start.point)))
+    if plan.starts_on_sample:  # Its few passes would be fewer than the proofs', if all is well.
+        end = eager.minimise(rough, own, end, int(end.n_iter) + LOOKS[1])
+    if end.status != Status.CONVERGED:
+        if (columns := by_one_column(own)) is not None:
+            return _separated(start, columns)
+        end, columns = by_iterate(rough, own, end)
+        if columns is None and end.status != Status.CONVERGED and plain.likelihood.shape:
+            columns = by_one_class(rough, own)
+        if columns is not None:
+            return _separated(start, columns)
+    if plan.request.solver == "newton":  # The caller has asked for steps of another kind.
+        return start
+    if whole.basis.whitening is not None:
+        end = end._replace(point=whole.from_raw(*plain.to_raw(end.point)), memory=None)
+    return end.with_status(RUNNING)
+
+
+def by_one_column(task: Task) -> np.ndarray | None:
+    """Return the columns that each part the classes, and the intercept if any of them needs it."""
+    objective, basis = task.objective, task.objective.basis
+    low, high, _ = objective.ask(task.source, ClassRanges, np.zeros(0))
+    # Sort the classes by their least values, and look for a cut that none straddles.
+    order = np.lexsort((high, low), axis=1)
+    below = np.maximum.accumulate(np.take_along_axis(high, order, 1), axis=1)[:, :-1]
+    above = np.take_along_axis(low, order, 1)[:, 1:]
+    zero = (np.append(0, -basis.centre) * basis.scale)[:, None]  # The caller's own 0.
+    is_at_zero = (below <= zero) & (zero <= above)
+    is_cut = (below <= above) & (is_at_zero | basis.free[0])
+
+    is_open = _may_run(objective, np.where(order[:, -1] > order[:, 0], 1, -1))
+    parts = is_cut.any(axis=1) & is_open & (low.min(axis=1) < high.max(axis=1))
+    if not parts.any():
+        return None
+    parts[0] = (parts & ~is_at_zero.any(axis=1)).any()
+    return parts
+
+
+def by_iterate(plan: Plan, task: Task, start: Progress) -> tuple[Progress, np.ndarray | None]:
+    """Return the progress after some steps, and the columns of its direction if that separates."""
+    objective, end = task.objective, start
+    for steps in LOOKS:
+        end = eager.minimise(plan, task, end, int(start.n_iter) + steps)
+        point = objective.shaped(end.point)
+        direction = (point.T * _may_run(objective, point.reshape(len(point), -1)[:, 0])).T
+        if not objective.ask(task.source, _Failures, direction.ravel()):
+            return end, np.count_nonzero(direction.reshape(len(point), -1), axis=1) > 0
+        if end.status != RUNNING:
+            break
+    return end, None
+
+
+def by_one_class(plan: Plan, task: Task) -> np.ndarray | None:
+    """Return the columns of a direction that cuts one class off. The rarest is tried first."""
+    basis = task.objective.basis._replace(free=task.objective.unpenalised)
+    objective = Objective(Binary(), basis, 0 * task.objective.l2)
+    plan = plan._replace(shape=plan.shape._replace(n_logits=1))
+    plan = policy.without_hessian(plan._replace(request=plan.request._replace(is_nonsmooth=False)))
+    by_class = task.totals.class_weights
+    for k in np.argsort(by_class):
+        source = _against_rest(task.source, k)
+        sample = task.sample and _against_rest(task.sample, k)
+        shares = np.array([by_class.sum() - by_class[k], by_class[k]])
+        totals = task.totals._replace(class_weights=shares, weighted_offset=np.zeros(()))
+        binary = task._replace(objective=objective, source=source, sample=sample, totals=totals)
+        _, columns = by_iterate(plan, binary, Progress.at(null_point(binary, objective)))
+        if columns is not None:
+            return columns
+    return None
+
+
+def _separated(start: Progress, columns: np.ndarray) -> Progress:
+    return start.with_status(Status.SEPARATED)._replace(infinite=columns)
+
+
+def _may_run(objective: Objective, heading: Array) -> Array:
+    """Return which columns have no penalty, and no bound on the side of their `heading`."""
+    if objective.nonsmooth is None:
+        return objective.unpenalised
+    lower, upper = objective.nonsmooth.bounds
+    return objective.unpenalised & np.isinf(np.where(heading > 0, upper, lower))
+
+
+def _against_rest(source: Source, k: int) -> Source:
+    return source.mapped(functools.partial(_on_device if source.traits.compiled else _binary, k))
+
+
+def _binary(k: Array | int, rows: Rows) -> Rows:
+    y = rows.y[:, k] / rows.y.sum(axis=1) if rows.y.ndim == 2 else 1.0 * (rows.y == k)
+    return rows._replace(y=y.astype(rows.weight.dtype), offset=0 * rows.weight)
+
+
+_on_device = jax.jit(_binary)
+
+
+class _Failures(AtPoint[Array]):
+    """How many margins the point, as a direction, fails to raise, or to keep if they must stay."""
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        margins = self.likelihood.margins(Z.times(self.shaped(self.point)), rows.y)
+        is_raised = margins > NOISE * absolute(self.point).sum()
+        is_good = namespace(margins).where(
+            self.likelihood.may_grow(rows.y), is_raised, margins == 0
+        )
+        return (~is_good & (rows.weight[:, None] > 0)).sum().astype(margins.dtype)

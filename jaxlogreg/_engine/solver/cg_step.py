@@ -1,0 +1,248 @@
+"""A step of Newton-CG: the minimum of the quadratic model, found only as closely as repays.
+
+Steps are solved roughly at first, and closely at the end (Dembo, Eisenstat and Steihaug, 1982).
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace
+from jaxlogreg._engine.curvature import active_set
+from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, Linear, conjugate_gradients
+from jaxlogreg._engine.curvature.preconditioner import Preconditioner
+from jaxlogreg._engine.objective.batch import Batch
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.solver.line_search import Line
+from jaxlogreg._engine.solver.passes import Iterate, Passes
+from jaxlogreg._engine.work import Work
+
+ETA_MIN, ETA_MAX = 1e-8, 0.1  # The limits of the forcing term, as shares of a squared norm.
+ROUGH_DECREMENT = 1e-10  # About as near as float32 can tell that it has come.
+TRUSTED = 0.02  # A whole Hessian is trusted again if its step left this share of the decrement.
+MOST_GUESSES = 50  # At the free set, in one step.
+
+
+class QuadraticModel(NamedTuple):
+    """The quadratic model at an iterate, as the preconditioner sees it.
+
+    Attributes:
+        slope: The shortest subgradient.
+        size: The objective's, which the decrement is a share of.
+        right: The steepest descent, in the precision of the products. It has been divided by
+            `unit`, so that its squares stay in range.
+        guess: The preconditioner's step for it, whose product with it is `squared_norm`.
+        decrement: The preconditioner's estimate of the Newton decrement.
+    """
+
+    preconditioner: Preconditioner
+    slope: Array
+    free_set: Array
+    size: Array
+    unit: Array
+    right: Array
+    guess: Array
+    squared_norm: Array
+    decrement: Array
+
+
+class Last(NamedTuple):
+    """What each member keeps of its last step.
+
+    Attributes:
+        decrement: The model's estimate before it.
+        underestimate: How many times that the step itself found the decrement to be.
+        logit_change: The most that it changed a logit; infinite if that was not measured.
+        near_steps: How many steps have been taken near the optimum.
+    """
+
+    decrement: Array
+    underestimate: Array
+    logit_change: Array
+    near_steps: Array
+
+    @classmethod
+    def none(cls, value: Array) -> "Last":
+        ones = np.ones(np.shape(value), value.dtype)
+        return cls(ones, ones, np.inf * ones, 0 * ones)
+
+
+class Forcing(NamedTuple):
+    """How well a step is solved.
+
+    Attributes:
+        eta: The forcing term: the share of the residual's squared norm that may be left.
+        is_near: Whether the point is as near the optimum as the preconditioner can tell.
+        is_close: Whether the step is solved closely enough to end the fit.
+        damping: The share of the diagonal that is added where the penalty is not smooth.
+    """
+
+    eta: Array
+    most_products: Scalar | float
+    is_near: Array
+    is_close: Array
+    damping: Array
+
+
+class Step(NamedTuple):
+    """A change of the point.
+
+    Attributes:
+        decrement: The share of the objective that it is to gain.
+        left: The share of the residual's squared norm that it leaves.
+        is_solved: Whether that met the forcing term.
+    """
+
+    change: Array
+    decrement: Array
+    left: Array
+    is_solved: Flag
+    products: Scalar
+
+
+def line_of(objective: Objective) -> Line:
+    return Line(objective.point_nonsmooth, objective.batch)
+
+
+def free_set_at(objective: Objective, at: Iterate) -> tuple[Array, Array]:
+    """Return the coordinates that are not held, and the shortest subgradient."""
+    if (nonsmooth := objective.point_nonsmooth) is None:
+        return objective.free, at.gradient
+    slope = nonsmooth.steepest_slope(at.point, at.gradient)
+    return objective.free & ((slope != 0) | ~nonsmooth.is_kink(at.point)), slope
+
+
+def model_at(passes: Passes, at: Iterate, preconditioner: Preconditioner) -> QuadraticModel:
+    objective, batch = passes.objective, passes.objective.batch
+    free_set, slope = free_set_at(objective, at)
+    if objective.nonsmooth is not None or not objective.is_all_free:
+        preconditioner = preconditioner.on(free_set)
+    unit = batch.max(absolute(slope)) + np.finfo(slope.dtype).tiny
+    slope = preconditioner.projection.of_slope(slope)
+    right = passes.rounded(batch.times(-1 / unit, slope))
+    guess, size = preconditioner.solve(right), absolute(at.value) + passes.floor
+    squared_norm = batch.dot(right, guess)
+    decrement = squared_norm * unit / size * unit / 2
+    return QuadraticModel(
+        preconditioner, slope, free_set, size, unit, right, guess, squared_norm, decrement
+    )
+
+
+def forcing(
+    passes: Passes,
+    model: QuadraticModel,
+    excess: Array,
+    last: Last,
+    work: Work,
+    care: Array | float = 1.0,
+) -> Forcing:
+    """Return how well to solve a step, given how many times too large the squared norm is to stop.
+
+    The forcing term falls as a power of the decrement, which makes convergence superlinear; but no
+    further than the end of the fit needs. `care` multiplies it, and the damping.
+    """
+    xp, decrement = namespace(model.decrement), model.decrement
+    eps = float(np.finfo(decrement.dtype).eps)
+    is_near = decrement <= xp.maximum(passes.tol / 4, eps**1.5)
+    is_close = is_near & (passes.stage == "full" and not passes.is_rough)
+    is_close &= (last.near_steps > 0) | passes.objective.unpenalised[..., 1:].any()
+    # The next gradient will not be quite what the model says, so aim a little beyond.
+    enough = xp.maximum(0.25 / excess, passes.is_rough * ROUGH_DECREMENT / 4 / decrement)
+    eta = xp.clip(care * xp.minimum(xp.maximum(decrement**0.6, enough), ETA_MAX), ETA_MIN, None)
+    # A free set may be flat. The damping fades as the optimum nears. In a step that may end the
+    # fit it would hide a long way to go, and so is next to none.
+    damping = care * xp.clip(decrement, 1e-24, 1e-4) ** 0.5
+    return Forcing(
+        eta=xp.where(is_close, ETA_MIN, eta),
+        most_products=xp.where(is_close.any(), MOST_PRODUCTS, work.most_products),
+        is_near=is_near,
+        is_close=is_close,
+        damping=xp.where(is_close, eps**0.8, damping),
+    )
+
+
+def solved(passes: Passes, at: Iterate, model: QuadraticModel, forcing: Forcing) -> Step:
+    """Return the step by conjugate gradients, within an active-set method if it needs one."""
+    objective, batch = passes.objective, passes.objective.batch
+    times = functools.partial(passes.times, at)
+    goal, most = passes.rounded(forcing.eta * model.squared_norm), forcing.most_products
+    if (nonsmooth := objective.point_nonsmooth) is None:
+        solve = model.preconditioner.solve
+        end = conjugate_gradients(times, solve, model.right, goal, most, batch, model.guess)
+        change, products = batch.times(model.unit, end.x), end.products
+        # The squared norm is negative where the model has no minimum.
+        left, is_solved = absolute(end.squared_norm), end.squared_norm <= goal
+    else:
+        damping = batch.times(forcing.damping, model.preconditioner.diagonal)
+        damping = passes.rounded(damping * (nonsmooth.strength > 0))
+        hessian = _ByProducts(times, model, damping, goal, most, batch)
+        change, slope, is_final, products = active_set.minimum(
+            hessian, at.point, at.gradient, nonsmooth, objective.free, MOST_GUESSES
+        )
+        if objective.has_bounds:
+            change = objective.shifted_within_bounds(at.point + change) - at.point
+        left, is_solved = hessian.squared_norm(slope), is_final & (products < most)
+    decrement = line_of(objective).decrement(at, change, model.size)
+    left = (left / model.squared_norm).astype(decrement.dtype)
+    return Step(change, decrement, left, is_solved, products)
+
+
+def is_trusted(
+    passes: Passes, model: QuadraticModel, forcing: Forcing, last: Last, work: Work
+) -> Flag:
+    """Return whether the preconditioner's own step will do, so that no product is needed."""
+    is_smooth = passes.objective.nonsmooth is None
+    if not (work.specification.is_trusted and is_smooth and passes.stage != "mixed"):
+        return np.False_
+    return ~forcing.is_close & ((work.since == 0) | (model.decrement < TRUSTED * last.decrement))
+
+
+def trusted(passes: Passes, at: Iterate, before: Iterate, model: QuadraticModel) -> Step:
+    """Return the preconditioner's step, after a BFGS update by the last change of the gradient."""
+    xp, preconditioner = namespace(at.point), model.preconditioner
+    s = (at.point - before.point) / model.unit
+    y = preconditioner.projection.of_slope(at.gradient - before.gradient) / model.unit
+    curvature = xp.vdot(s, y)
+    along = xp.vdot(s, model.right) / curvature
+    rest = model.guess - along * preconditioner.solve(y)
+    updated = rest + (along - xp.vdot(y, rest) / curvature) * s
+    descends = (curvature > 0) & (xp.vdot(updated, model.right) > 0)
+    change = xp.where(descends, updated, model.guess) * model.unit
+    decrement = Line().decrement(at, change, model.size)
+    return Step(change, decrement, decrement.dtype.type(TRUSTED), np.False_, np.int32(0))
+
+
+class _ByProducts(NamedTuple):
+    """A damped Hessian that conjugate gradients solve on a free set, in their own precision."""
+
+    undamped: Linear
+    model: QuadraticModel
+    damping: Array
+    goal: Array
+    most_products: Scalar | float
+    batch: Batch
+
+    def times(self, vector: Array) -> Array:
+        unit = self.batch.max(absolute(vector)) + np.finfo(vector.dtype).tiny
+        return self.batch.times(unit, self._damped(self._scaled(vector, unit)))
+
+    def solve(self, free_set: Array, right: Array, products: Scalar) -> tuple[Array, Array, Scalar]:
+        unit, batch, most = self.model.unit, self.batch, self.most_products - products
+        right, precondition = self._scaled(right, unit), self.model.preconditioner.on(free_set)
+        end = conjugate_gradients(self._damped, precondition.solve, right, self.goal, most, batch)
+        product = batch.times(unit, right - end.residual)
+        return batch.times(unit, end.x), product, products + end.products
+
+    def squared_norm(self, slope: Array) -> Array:
+        slope = self._scaled(slope, self.model.unit)
+        return self.batch.dot(slope, self.model.preconditioner.on(slope != 0).solve(slope))
+
+    def is_solved(self, slope: Array, products: Scalar) -> Flag:
+        return (products >= self.most_products) | ~(self.squared_norm(slope) > self.goal).any()
+
+    def _damped(self, vector: Array) -> Array:
+        return self.undamped(vector) + self.damping * vector
+
+    def _scaled(self, vector: Array, unit: Array) -> Array:
+        return self.batch.times(1 / unit, vector).astype(self.damping.dtype, copy=False)

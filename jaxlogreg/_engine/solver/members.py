@@ -1,0 +1,169 @@
+"""The eager driver's bookkeeping: the steps so far, and which members of a batch remain."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, Scalar
+from jaxlogreg._engine import work as cost_rule
+from jaxlogreg._engine.curvature.preconditioner import Preconditioner
+from jaxlogreg._engine.policy import Specification
+from jaxlogreg._engine.solver import cg_step, display
+from jaxlogreg._engine.solver.cg_step import Last
+from jaxlogreg._engine.solver.passes import Iterate, Passes
+from jaxlogreg._engine.solver.task import RUNNING, Progress
+from jaxlogreg._engine.work import STALE, Work
+from jaxlogreg.errors import Status
+
+
+class Memory(NamedTuple):
+    """What a later run of Newton-CG can go on from."""
+
+    preconditioner: Preconditioner
+    work: Work
+    last: Last
+
+    def for_another_fit(self) -> "Memory":
+        """Return it for other penalties, where its preconditioner helps but proves nothing."""
+        preconditioner = self.preconditioner._replace(is_regular=np.False_)
+        return Memory(preconditioner, self.work.for_another_fit(), self.last)
+
+
+class RunRecord:
+    """The steps and the passes of a run, after those of the runs before it."""
+
+    def __init__(self, start: Progress) -> None:
+        self.n_iter, self.passes = int(start.n_iter), int(start.passes)
+        self._history = start.history[: self.n_iter].tolist()
+
+    def begin(self, at: Iterate) -> bool:
+        """Note the start, which is no step, and return whether the objective is finite there."""
+        self.passes += 1
+        self._history.append(at.value.sum())
+        return bool(np.isfinite(self._history[-1] + at.gradient.sum()))
+
+    def step(self, at: Iterate, n_trials: int) -> None:
+        self.n_iter += 1
+        self.passes += n_trials
+        self._history.append(at.value.sum())
+        display.show(self.n_iter, self._history[-1])
+
+    def progress(self, at: Iterate, step: Array, status: Scalar) -> Progress:
+        history = np.array([*self._history[:-1], at.value.sum()], float)
+        return Progress(at.point, at.value, step, self.n_iter, status, history, self.passes)
+
+
+class Members:
+    """The members of a batch that Newton-CG has yet to finish, and the ends of the others.
+
+    Attributes:
+        passes: Those of the members that remain, like `at`, `before`, `preconditioner` and `last`.
+        before: The iterate before `at`.
+    """
+
+    def __init__(self, passes: Passes, start: Progress) -> None:
+        self.record, self._start, self._objective = RunRecord(start), start, passes.task.objective
+        size = self._objective.batch.size
+        self._numbers = np.arange(size)
+        # Each member has a column of these.
+        self._points = start.point.reshape(-1, size).copy()
+        self._steps, self._values = np.zeros_like(self._points), np.full(size, start.value)
+        self._statuses = np.full(size, start.status, np.int32)
+        self._memory: Memory | None = None
+
+        self.passes, memory = passes, start.memory
+        self.work = Work(Specification("diagonal")) if memory is None else memory.work
+        if self.work.is_exhausted(passes.plan):
+            self._stall()
+            return
+        point = start.point.astype(passes.objective.l2.dtype, copy=False)
+        self.at = self.before = passes.evaluate(passes.objective.allowed(point))
+        self.last = Last.none(self.at.value)
+        if not self.record.begin(self.at):
+            self._stall()
+        elif memory is not None and memory.preconditioner.point.dtype == passes.dtype:
+            self.preconditioner = memory.preconditioner
+            self.last = self.last._replace(
+                decrement=memory.last.decrement, underestimate=memory.last.underestimate
+            )
+        else:
+            decrement = 1.0 if memory is None else min(np.max(memory.last.decrement), STALE)
+            free_set, _ = cg_step.free_set_at(passes.objective, self.at)
+            first = cost_rule.due(passes.plan, self.work.outdated(), free_set, decrement)
+            assert first is not None
+            self.precondition(first, decrement)
+
+    @property
+    def remain(self) -> bool:
+        return len(self._numbers) > 0
+
+    def precondition(self, specification: Specification, decrement: Scalar | float) -> None:
+        """Build a preconditioner at the present iterate."""
+        if self.passes.task.sample is None:
+            self.at = self.passes.with_curvature(self.at)
+        free_set, _ = cg_step.free_set_at(self.passes.objective, self.at)
+        new = self.passes.preconditioner(specification, self.at, free_set)
+        if specification.kind == "diagonal" and self._start.memory is not None:
+            # A cheaper preconditioner must not forget how flat a better one found the Hessian.
+            flattest = min(new.flattest, self._start.memory.preconditioner.flattest)
+            new = new._replace(flattest=flattest)
+        self.preconditioner, self.work = new, self.work.after_building(specification, decrement)
+        self.last = self.last._replace(underestimate=np.ones_like(self.last.underestimate))
+
+    def count(self, products: Scalar) -> None:
+        self.record.passes += int(products)
+        self.work = self.work.after_step(int(products))
+
+    def move(self, to: Iterate | None, n_trials: int) -> None:
+        """Take the result of a line search. If it found nothing, the members have stalled."""
+        if to is None:
+            self.leave(np.int32(Status.STALLED), 0 * self.at.point)
+            return
+        self.before, self.at = self.at._replace(curvature=None), to
+        self.record.step(to, n_trials)
+
+    def leave(self, status: Scalar, step: Array, is_last: bool = False) -> Array:
+        """Let go of the members that have ended, or of all. Return the step of the others.
+
+        One that has converged takes its step on trust, which saves an evaluation.
+        """
+        if not is_last and (status == RUNNING.value).all():
+            return step
+        if self._memory is None:  # The next stage has every member again.
+            self._memory = Memory(self.preconditioner, self.work, self.last)
+        batch, size = self.passes.objective.batch, len(self._numbers)
+        status = np.broadcast_to(status, size)
+        trusted = np.where(batch.spread(status == Status.CONVERGED.value, step), step, 0)
+        end = cg_step.line_of(self.passes.objective).on_trust(self.at, trusted)
+        self._points[:, self._numbers] = end.point.reshape(-1, size)
+        self._steps[:, self._numbers] = step.reshape(-1, size)
+        self._values[self._numbers], self._statuses[self._numbers] = end.value, status
+
+        kept = (status == RUNNING.value) & (not is_last)
+        self._numbers = self._numbers[kept]
+        if not self.remain:
+            return step[:0]
+        self.passes = self.passes.of_members(kept)
+        self.at = self.before = Iterate(*(batch.take(part, kept) for part in self.at[:3]))
+        self.preconditioner = self.preconditioner.of_members(batch, kept)
+        self.last = Last(*(part[kept] for part in self.last))
+        return batch.take(step, kept)
+
+    def progress(self) -> Progress:
+        """Return where every member ended, in float64."""
+        is_one = self._objective.l2.ndim == 1
+        statuses, values = (own[0] if is_one else own for own in (self._statuses, self._values))
+        if self._memory is None:  # No step could be taken, so the point keeps all its digits.
+            return self._start._replace(status=statuses)
+        point = self._points.ravel()
+        if self.passes.stage == "float32" and self._objective.has_bounds:  # They were rounded too.
+            point = self._objective.allowed(point.astype(np.float32)).astype(np.float64)
+        progress = self.record.progress(
+            Iterate(point, values, 0 * point), self._steps.ravel(), statuses
+        )
+        memory = self._memory._replace(work=self.work)
+        return progress._replace(memory=memory, preconditioner=self.work.specification)
+
+    def _stall(self) -> None:
+        self._statuses[self._statuses == RUNNING.value] = Status.STALLED
+        self._numbers = self._numbers[:0]

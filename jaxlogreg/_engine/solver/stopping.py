@@ -1,0 +1,270 @@
+"""Every test that ends a run. A small gradient is none of them: separated data have one too.
+
+Two facts prove an optimum.
+
+1. A Newton step that changes no logit by as much as 1 shows that a finite optimum exists. One that
+   changes none by more than m leaves a relative objective gap of about m^4.
+2. If the Hessian is at least diag(h), as an L2 penalty makes it, then a gradient g leaves a gap of
+   at most sum(g^2 / h) / 2.
+
+Each test has one answer for each member of a batch.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace, when
+from jaxlogreg._engine.curvature.preconditioner import FLATTEST
+from jaxlogreg._engine.objective.objective import Objective
+from jaxlogreg._engine.solver import cholesky_step
+from jaxlogreg._engine.solver.cg_step import ROUGH_DECREMENT, Forcing, Last, QuadraticModel, Step
+from jaxlogreg._engine.solver.cholesky_step import (
+    SAFE_CHANGE,
+    CholeskyStep,
+    SecondOrderTask,
+    is_rounding,
+)
+from jaxlogreg._engine.solver.passes import Iterate, Passes
+from jaxlogreg._engine.solver.task import RUNNING
+from jaxlogreg._engine.work import STALE, Work
+from jaxlogreg.errors import Status
+
+SLACK = 1e4  # The bound on the gap is usually thousands of times too large, and may be tol * this.
+LIGHT = 1e-4  # Of the heaviest class's curvature.
+MOST_GAIN = 30  # The most that a last step from a sampled Hessian is trusted to divide the gap by.
+PATIENCE = 3  # Steps near the optimum after which rounded products give way to exact ones.
+PLATEAU = 1e-4  # An objective this share above the optimum's is not near it, whatever its slope.
+
+
+class Conditions(NamedTuple):
+    """Why a run may end.
+
+    Attributes:
+        is_flat: Some direction has no curvature left, as when the classes are separated.
+        has_stalled: These steps will not get there, though more careful ones may.
+    """
+
+    is_optimum: Flag | bool
+    is_flat: Flag | bool = False
+    has_stalled: Flag | bool = False
+
+    @property
+    def status(self) -> Array:
+        xp = namespace(*self)
+        status = xp.where(self.has_stalled, Status.STALLED.value, RUNNING.value)
+        status = xp.where(self.is_flat, Status.SINGULAR.value, status)
+        return xp.where(self.is_optimum, Status.CONVERGED.value, status).astype(np.int32)
+
+
+class GradientTest(NamedTuple):
+    """What the gradient and the preconditioner show, before any step is solved.
+
+    Attributes:
+        excess: How many times too large the gradient's squared norm is to stop at.
+        last_step: To be taken on trust, if this is the optimum.
+        is_stale: Whether the Hessian of a proof was formed too far from here.
+    """
+
+    is_optimum: Flag
+    excess: Array
+    last_step: Array
+    is_stale: Flag | bool = False
+
+
+def before_cg_step(
+    passes: Passes, at: Iterate, model: QuadraticModel, last: Last, work: Work
+) -> GradientTest:
+    objective, plan, xp = passes.objective, passes.plan, namespace(at.point)
+    estimate, no_step = model.decrement * last.underestimate / passes.tol, xp.zeros_like(at.point)
+    is_penalised = ~objective.unpenalised[..., 1:].any()
+    has_hessian = work.specification.kind == "whole" and objective.nonsmooth is None
+    # Where a pass is dear, or no certificate can be had, the Hessian at hand makes the proof.
+    is_whitened = objective.basis.whitening is not None
+    has_hessian &= plan.needs_hessian or plan.sample_rows is not None or is_whitened
+    by_hessian = has_hessian & model.preconditioner.is_regular
+
+    # A last step from a whole Hessian is free, and gains what the one before it did.
+    gain = xp.clip(last.decrement / model.decrement / 3, 1, MOST_GAIN) if has_hessian else 1
+    excess = estimate / xp.where(by_hessian, gain, 0.25).astype(estimate.dtype)
+    needs_certificate = is_penalised & ~by_hessian & (model.decrement < STALE)
+    if xp is not np or needs_certificate.any():
+        shortfall = _shortfall_of_certificate(objective, at.point, model, passes.tol)
+        excess = xp.where(needs_certificate, xp.maximum(excess, shortfall), excess)
+    is_small = excess <= 1
+
+    if passes.is_rough:
+        return GradientTest(is_small | (model.decrement <= ROUGH_DECREMENT / 10), excess, no_step)
+    if not has_hessian:
+        return GradientTest(is_small & is_penalised, excess, no_step)
+    step = model.guess * (model.unit * by_hessian)
+    unasked: tuple[Flag, Flag] = np.False_, np.False_
+    is_short, is_stale = when(
+        is_small & by_hessian, lambda: _by_hessian(passes, at, model), unasked
+    )
+    return GradientTest(
+        is_small & xp.where(by_hessian, is_short, is_penalised), excess, step, is_stale
+    )
+
+
+def after_cg_step(
+    passes: Passes, at: Iterate, model: QuadraticModel, forcing: Forcing, step: Step, last: Last,
+    test: GradientTest, work: Work,
+) -> tuple[Conditions, Last]:  # fmt: skip
+    """Return what a solved step shows, and what to keep of it."""
+    xp, objective = namespace(at.point), passes.objective
+    underestimate = xp.clip(step.decrement / model.decrement, 1, SLACK)
+    has_failed = ~((model.squared_norm >= 0) & (step.left < np.inf))
+    has_stalled = has_failed | work.is_exhausted(passes.plan)
+    has_stalled |= (passes.stage != "full") & (last.near_steps >= PATIENCE)
+    if passes.is_rough:
+        is_near = model.decrement <= xp.maximum(passes.tol / 4, 10 * ROUGH_DECREMENT)
+        kept = Last(model.decrement, underestimate, last.logit_change, last.near_steps + is_near)
+        is_enough = _is_rough_enough(objective, model, step, test)
+        return Conditions(is_enough, has_stalled=has_stalled | ~(step.decrement > 0)), kept
+
+    unknown = xp.full_like(step.decrement, np.inf)
+    change = when(forcing.is_close.any(), lambda: _logit_change(passes, at, model, step), unknown)
+    # The solve may have ignored a light class. A step leaves the square of its change.
+    slope = model.preconditioner.projection.of_slope(at.gradient)
+    errors, is_light = _intercept_errors(objective, at.point, slope, model)
+    of_light, tol = objective.batch.max(10 * errors * is_light) ** 0.5, SLACK * passes.tol
+    change = xp.where(forcing.is_close, xp.maximum(change, of_light), np.inf)
+
+    may_separate = objective.unpenalised[..., 1:].any()
+    is_short = _is_short_step(tol, step.decrement, change, last.logit_change)
+    is_optimum = step.is_solved & is_short & ~(may_separate & test.is_stale)
+    # On separated data each step adds about 1 to some margins, for ever less gain.
+    is_flat = forcing.is_close & may_separate & (change >= SAFE_CHANGE)
+    is_flat &= 2 * step.decrement <= float(np.finfo(at.point.dtype).eps) ** 0.75 * change**2
+    if passes.plan.request.transformed and passes.plan.forms_hessian:
+        is_flat &= ~model.preconditioner.is_regular  # An outlier looks alike, and no run follows.
+    near_steps = last.near_steps + (forcing.is_near & (of_light**4 <= tol))
+    kept = Last(model.decrement, underestimate, change, near_steps)
+    return Conditions(is_optimum, is_flat, has_stalled), kept
+
+
+def after_cholesky_step(
+    task: SecondOrderTask, at: Iterate, step: CholeskyStep, last: CholeskyStep
+) -> Conditions:
+    has_underflowed: Flag = np.False_
+    assert step.factor is not None
+    if task.nonsmooth is not None:
+        # In a wide box, separated rows take the loss out of range.
+        is_late = step.number > cholesky_step.EARLY_STEPS
+        has_underflowed = is_late & (absolute(at.value) + task.floor < least_loss(at.point.dtype))
+    is_short = _is_short_step(task.tol, step.decrement, step.logit_change, last.logit_change)
+    gains_nothing = is_rounding(step.decrement)
+    unexamined: Flag = np.True_
+    is_regular = when(is_short | gains_nothing, step.factor.is_regular, unexamined)
+    return Conditions(
+        is_optimum=has_underflowed | (step.is_solved & is_regular & is_short),
+        # A flat direction with a slope is only a poor start; one without is the end.
+        is_flat=step.is_solved & ~is_regular & gains_nothing,
+    )
+
+
+def holds_across_row_space(across: Array, l2: Array, value: Array, tol: Scalar) -> Array:
+    """Return fact 2 for the part of a gradient across the row space, where the Hessian is l2."""
+    tol = namespace(tol).maximum(tol, float(np.finfo(across.dtype).eps) ** 1.5)
+    return (across**2).sum() < 2 * l2 * SLACK * tol * absolute(value)
+
+
+def breaks_kkt_conditions(violation: np.ndarray) -> bool:
+    """Return whether any slope outside a working set exceeds its penalty's, given their ratios."""
+    return bool((violation > 1 + 1e-12).any())
+
+
+def optimizer_has_arrived(gap: Array, value: Array, least_value: Array, tol: Scalar) -> Array:
+    """Return whether the caller's own optimizer is within `tol`, given the optimum's value."""
+    is_low = value <= least_value + (2 * tol + PLATEAU) * absolute(value)
+    return (gap <= tol * absolute(value)) & is_low & (tol >= 0)
+
+
+def least_loss(dtype: np.dtype) -> float:
+    """Return the objective that counts as 0, since the squares of its slopes are out of range."""
+    return float(np.finfo(dtype).tiny) ** 0.5
+
+
+def _is_short_step(tol: Scalar, decrement: Array, change: Array, change_before: Array) -> Array:
+    """Return fact 1 for a Newton step: change^4 <= tol, or the steps have shrunk to rounding."""
+    at_rounding = is_rounding(decrement) & (change > change_before / 2)
+    least = float(np.finfo(decrement.dtype).eps) ** 3  # A shorter step may alter no digit at all.
+    return (change < SAFE_CHANGE) & (at_rounding | (change**4 <= tol + least))
+
+
+def _by_hessian(passes: Passes, at: Iterate, model: QuadraticModel) -> tuple[Flag, Flag]:
+    """Return fact 1 for the step of a whole Hessian from elsewhere, and whether that is too far.
+
+    A logit that has changed by less than 1 has kept its curvature to within a factor of e. The step
+    then leaves a share of its change, so that must also have change^2 <= SLACK tol.
+    """
+    built_at, tol = model.preconditioner.point, passes.tol
+    drift = passes.logit_change_in_sample(built_at, passes.rounded(at.point) - built_at)
+    change = passes.logit_change_in_sample(built_at, model.guess) * model.unit
+    is_short = (change**4 <= tol) & (change**2 <= SLACK * tol) & (change < SAFE_CHANGE)
+    return is_short & (drift < 1), ~(drift < 1)
+
+
+def _logit_change(passes: Passes, at: Iterate, model: QuadraticModel, step: Step) -> Array:
+    """Return the most that a step changes any logit; infinity if a direction may be flat."""
+    plan, change = passes.plan, passes.logit_change(at.curvature, at.point, step.change)
+    if not plan.request.n_unpenalised:
+        return change
+    is_flat = passes.has_flat_column(at, model.free_set)
+    if plan.needs_hessian and not plan.request.transformed:
+        is_flat |= ~model.preconditioner.is_regular  # Newton-Cholesky will decide.
+    return namespace(change).where(is_flat, np.inf, change)
+
+
+def _is_rough_enough(
+    objective: Objective, model: QuadraticModel, step: Step, test: GradientTest
+) -> Array:
+    """Return whether a step will leave little enough for a start.
+
+    It is taken on trust, and rounding may have made it long, or uphill.
+    """
+    after = step.decrement * np.maximum(step.left, step.decrement)
+    is_enough = (test.excess * after <= model.decrement / 2) | (after <= ROUGH_DECREMENT)
+    is_short = objective.batch.max(absolute(step.change)) < 1
+    return is_enough & is_short & (step.decrement > 0) & (step.decrement < STALE)
+
+
+def _shortfall_of_certificate(
+    objective: Objective, point: Array, model: QuadraticModel, tol: Scalar
+) -> Array:
+    """Return how many times too large the gradient's square is for fact 2, with SLACK.
+
+    The intercepts must have settled too, and each coefficient's error be small beside the largest.
+    Where there is no L2 term, a cautious share of the diagonal stands in for it.
+    """
+    if objective.basis.whitening is not None:  # The penalty bounds only the columns' own curvature.
+        return point.dtype.type(np.inf)
+    xp, batch, preconditioner = namespace(point), objective.batch, model.preconditioner
+    of_intercepts, _ = _intercept_errors(objective, point, model.slope, model)
+    K = len(of_intercepts)
+    slope, curvature = absolute(model.slope), objective.ridge[K:]
+    units = objective.spread(objective.basis.scale)[K:]
+    if objective.nonsmooth is not None:
+        is_ridge = (curvature > 0) & objective.spread(objective.is_smooth)[K:]
+        guessed = xp.maximum(curvature, preconditioner.diagonal[K:] * preconditioner.flattest)
+        curvature, units = xp.where(is_ridge, curvature, guessed), units * is_ridge
+    errors = slope[K:] / curvature
+    gap = (batch.dot(errors, slope[K:]) + batch.dot(of_intercepts, slope[:K]) / FLATTEST) / 2
+    largest = batch.max(units * absolute(point[K:]), initial=np.finfo(point.dtype).tiny)
+    error = xp.maximum(batch.max(units * errors) / largest, 10 * batch.max(of_intercepts))
+    return xp.maximum(gap / model.size, error**2) / (SLACK * tol)
+
+
+def _intercept_errors(
+    objective: Objective, point: Array, slope: Array, model: QuadraticModel
+) -> tuple[Array, Array]:
+    """Return about how far off each intercept is, and whether its class is light.
+
+    Such a class barely adds to the gap. Its curvature goes with the exponential of its intercept.
+    """
+    xp, batch, K = namespace(point), objective.batch, len(point) // len(objective.basis.scale)
+    curvature, built_at = model.preconditioner.diagonal[:K], model.preconditioner.point[:K]
+    is_light = curvature < LIGHT * batch.spread(batch.max(curvature), curvature)
+    drift = xp.minimum(absolute(point[:K] - built_at), 30) * is_light
+    return absolute(slope[:K]) / curvature * xp.exp(drift), is_light

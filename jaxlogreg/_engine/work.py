@@ -1,0 +1,126 @@
+"""When to build a preconditioner, and which.
+
+A better one is built once the steps since the last have cost as much as it does, so that neither
+can cost much more than the other. Costs come from shapes, in products with the Hessian.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg._common.arrays import Array, Flag, Scalar
+from jaxlogreg._engine.policy import (
+    MOST_ENTRIES,
+    MOST_STEPS,
+    NEWTON_STEPS,
+    ROWS_PER_PARAMETER,
+    Kind,
+    Plan,
+    Specification,
+)
+
+MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it needs more.
+MOST_TO_APPLY = 4  # Products that applying a preconditioner may add to each.
+LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
+FIRST_PRODUCTS = 10
+STALE = 1e-3  # Curvature that was found at a larger Newton decrement has changed since.
+
+Count = Scalar | float
+
+
+class Work(NamedTuple):
+    """The work counter.
+
+    Attributes:
+        specification: That of the last preconditioner.
+        since: Spent since it was built; infinite if another is due whatever it costs.
+        built_at: The Newton decrement then.
+        before: What of `spent` went on earlier fits of a path.
+    """
+
+    specification: Specification
+    spent: Count = 0.0
+    since: Count = math.inf
+    built_at: Count = 1.0
+    before: Count = 0.0
+
+    @property
+    def most_products(self) -> Count:
+        """After so many a step is taken as it is, so that a better preconditioner can follow."""
+        return FIRST_PRODUCTS + self.spent / 4
+
+    def after_step(self, products: Count) -> "Work":
+        cost = (products + 1) * (1 + self.specification.cost_to_apply)
+        return self._replace(spent=self.spent + cost, since=self.since + cost)
+
+    def after_building(self, specification: Specification, decrement: Count) -> "Work":
+        return self._replace(specification=specification, since=0 * self.spent, built_at=decrement)
+
+    def outdated(self) -> "Work":
+        return self._replace(since=self.since + math.inf)
+
+    def for_another_fit(self) -> "Work":
+        return self._replace(built_at=1.0, before=self.spent)
+
+    def is_due(self, plan: Plan, specification: Specification) -> Flag | bool:
+        """Return whether to build this preconditioner now."""
+        last = self.specification
+        is_better = specification.kind != last.kind or specification.rows > 3 * last.rows
+        has_changed = (self.built_at > STALE) | plan.request.is_nonsmooth
+        repays = (self.since >= specification.cost) & (has_changed | is_better)
+        return repays | (self.since == math.inf)
+
+    def is_exhausted(self, plan: Plan) -> Flag | bool:
+        """Return whether the steps so far have cost more than Newton-Cholesky would."""
+        if plan.request.transformed or not plan.may_factor:  # Nothing else can follow.
+            return self.spent - self.before > 100 * MOST_STEPS
+        seconds = (self.spent - self.before) * plan.shape.product()
+        return seconds > NEWTON_STEPS * plan.shape.cholesky_step()
+
+
+def due(plan: Plan, work: Work, free_set: Array, decrement: Count) -> Specification | None:
+    """Return the preconditioner to build now, if any."""
+    has_whole = work.specification.kind == "whole"
+    must_prove = plan.needs_hessian and not has_whole and decrement < STALE**2
+    if not must_prove and work.since < work.specification.cost / 2:  # None has become cheap enough.
+        return None
+    wants_whole = plan.needs_hessian and bool(has_whole or decrement < STALE)
+    best = _best(plan, work, free_set, wants_whole)
+    return best if must_prove or work.is_due(plan, best) else None
+
+
+def _best(plan: Plan, work: Work, free_set: Array, wants_whole: bool) -> Specification:
+    """Return the best preconditioner that costs no more than has been spent."""
+    shape, is_nonsmooth = plan.shape, plan.request.is_nonsmooth
+    p, K, budget = shape.n_columns + 1, shape.n_logits, plan.first_budget + float(work.spent)
+    width = min(p, 1.3 * np.count_nonzero(free_set) / K) if is_nonsmooth else p
+    if wants_whole:
+        return _afforded(plan, "whole", width, ROWS_PER_PARAMETER * p, budget)
+
+    least = LEAST_ROWS * p + 200
+    least_rows: dict[Kind, int] = {}
+    if plan.may_factor:
+        least_rows["whole"] = least + 2 * p * (K - 1)
+    if K > 1 and plan.keeps_sample_hessians and K * width**2 <= MOST_ENTRIES:
+        least_rows["each"] = least
+    if K > 1 and max(p**2, K * width**2 * is_nonsmooth) <= MOST_ENTRIES // 2:
+        least_rows["shared"] = least
+    for kind, rows in least_rows.items():
+        specification = _afforded(plan, kind, width, rows, budget)
+        if specification.cost <= budget and specification.cost_to_apply <= MOST_TO_APPLY:
+            return specification
+    return _afforded(plan, "diagonal", width, max(250, 20 * K), budget / 4)
+
+
+def _afforded(plan: Plan, kind: Kind, width: float, least: int, budget: float) -> Specification:
+    """Return the preconditioner of as many rows as the budget pays for, but at least `least`."""
+    available, p = plan.rows_at_hand, plan.shape.n_columns + 1
+    if plan.traits.sparse or plan.traits.compiled or not plan.keeps_sample_hessians:
+        return plan.specification(kind, available, width)  # No fewer can be drawn.
+    fixed = plan.specification(kind, 0, width).cost
+    per_row = plan.specification(kind, 1, width).cost - fixed
+    rows = min((budget - fixed) / per_row, max(ENOUGH_ROWS * p + 2000, 1 / per_row))
+    if plan.sample_rows is None and rows < available:  # Some are copied, and all are read in place.
+        rows = min(rows, MOST_DRAWN / p / (4 if kind == "diagonal" else 1))
+    return plan.specification(kind, min(max(int(rows) - 1, least), available), width)

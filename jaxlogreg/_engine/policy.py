@@ -318,6 +318,10 @@ def fallbacks(plan: Plan) -> Iterator[Plan]:
     exact = plan._replace(stages=("cholesky",), working_sets=False, steps=MOST_STEPS)
     if plan.coordinates in ("scaled", "kept") and plan.stages[-1] != "cholesky":
         yield exact._replace(coordinates="scaled" if plan.traits.sparse else "conditioned")
+    if plan.traits.sparse and plan.shape.n_rows * plan.shape.n_columns <= MOST_ENTRIES:
+        # Only a dense copy can be whitened.
+        exact = exact._replace(shape=plan.shape._replace(n_stored=None), traits=Traits())
+        yield exact._replace(coordinates="conditioned")
     if plan.shape.n_logits > 1 and not plan.request.is_nonsmooth:
         yield exact._replace(coordinates="kept", by_own_curvature=True)
     for _ in range(3):

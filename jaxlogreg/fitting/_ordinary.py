@@ -18,7 +18,7 @@ from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
 from jaxlogreg._engine.solver.display import showing
 from jaxlogreg._engine.solver.task import RUNNING, is_retryable
-from jaxlogreg._engine.sources.source import Source
+from jaxlogreg._engine.sources.sparse import Sparse
 from jaxlogreg.errors import ConvergenceError, SeparationError, Status
 from jaxlogreg.fitting._optimizers import View, estimator
 from jaxlogreg.fitting._separation_messages import separation_error
@@ -69,7 +69,7 @@ def outcome(
 
 def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
     """Rule out separation, then try the plan's fallbacks in turn."""
-    source, attempts, is_new = end.task.source, _fallbacks(plan, end), True
+    attempts, is_new = _fallbacks(plan, end), True
     while end.progress.status == RUNNING or is_retryable(end.progress.status):
         solved = end.inner or end
         if is_new and can_separate(solved.task.objective):
@@ -82,16 +82,19 @@ def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
             if problem.nonsmooth is not None and problem.nonsmooth.has_bounds:
                 # Redundant columns may then share an effect.
                 problem = problem._replace(nonsmooth=_closed(problem.nonsmooth))
-                end, is_new = _fallback(plan.continued(), problem, source, end), False
+                end, is_new = _fallback(plan.continued(), problem, end), False
                 continue
         if (attempt := next(attempts, None)) is None:
             return end.with_status(Status.STALLED) if end.progress.status == RUNNING else end
-        end = _fallback(attempt, problem, source, end)
+        end = _fallback(attempt, problem, end)
         is_new = attempt.coordinates not in ("kept", "reconditioned")
     return end
 
 
-def _fallback(plan: Plan, problem: Problem, source: Source, last: Outcome) -> Outcome:
+def _fallback(plan: Plan, problem: Problem, last: Outcome) -> Outcome:
+    source = last.task.source
+    if isinstance(source, Sparse) and not plan.traits.sparse:
+        source = source.with_columns(np.concatenate([rows.X for rows in source.chunks()]))
     end = run(working_set.minimise, plan, problem, source, last.with_status(RUNNING))
     return end._replace(is_fallback=True)
 

@@ -14,13 +14,16 @@ from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, Linear, conjuga
 from jaxlogreg._engine.curvature.preconditioner import Preconditioner
 from jaxlogreg._engine.objective.batch import Batch
 from jaxlogreg._engine.objective.objective import Objective
-from jaxlogreg._engine.solver.line_search import Line
+from jaxlogreg._engine.solver.line_search import BOLDER, WARIER, Line
 from jaxlogreg._engine.solver.passes import Iterate, Passes
 from jaxlogreg._engine.work import Work
 
 ETA_MIN, ETA_MAX = 1e-8, 0.1  # The limits of the forcing term, as shares of a squared norm.
 ROUGH_DECREMENT = 1e-10  # About as near as float32 can tell that it has come.
 TRUSTED = 0.02  # A whole Hessian is trusted again if its step left this share of the decrement.
+MOST_UNDERESTIMATE = 1e4
+CUT_SHORT = 0.5  # A step that leaves more of the residual has been stopped by the penalty's kinks.
+MOST_CAUTION = 16
 MOST_GUESSES = 50  # At the free set, in one step.
 
 
@@ -55,17 +58,26 @@ class Last(NamedTuple):
         underestimate: How many times that the step itself found the decrement to be.
         logit_change: The most that it changed a logit; infinite if that was not measured.
         near_steps: How many steps have been taken near the optimum.
+        caution: What multiplies the damping of the next nonsmooth step.
     """
 
     decrement: Array
     underestimate: Array
     logit_change: Array
     near_steps: Array
+    caution: Array
 
     @classmethod
     def none(cls, value: Array) -> "Last":
         ones = np.ones(np.shape(value), value.dtype)
-        return cls(ones, ones, np.inf * ones, 0 * ones)
+        return cls(ones, ones, np.inf * ones, 0 * ones, ones)
+
+    def after(self, model: QuadraticModel, step: "Step", change: Array, is_near: Flag) -> "Last":
+        xp = namespace(step.decrement)
+        underestimate = xp.clip(step.decrement / model.decrement, 1, MOST_UNDERESTIMATE)
+        caution = xp.where(step.left > CUT_SHORT, WARIER * self.caution, BOLDER * self.caution)
+        caution = xp.clip(caution, 1, MOST_CAUTION)
+        return Last(model.decrement, underestimate, change, self.near_steps + is_near, caution)
 
 
 class Forcing(NamedTuple):
@@ -152,7 +164,7 @@ def forcing(
     eta = xp.clip(care * xp.minimum(xp.maximum(decrement**0.6, enough), ETA_MAX), ETA_MIN, None)
     # A free set may be flat. The damping fades as the optimum nears. In a step that may end the
     # fit it would hide a long way to go, and so is next to none.
-    damping = care * xp.clip(decrement, 1e-24, 1e-4) ** 0.5
+    damping = care * last.caution * xp.clip(decrement, 1e-24, 1e-4) ** 0.5
     return Forcing(
         eta=xp.where(is_close, ETA_MIN, eta),
         most_products=xp.where(is_close.any(), MOST_PRODUCTS, work.most_products),

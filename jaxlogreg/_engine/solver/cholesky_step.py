@@ -14,16 +14,13 @@ from jaxlogreg._engine.objective.derivatives import SecondOrder
 from jaxlogreg._engine.objective.design import largest_power
 from jaxlogreg._engine.objective.sum_to_zero import SumToZero
 from jaxlogreg._engine.penalties.penalty import Penalty
-from jaxlogreg._engine.solver.line_search import Line
+from jaxlogreg._engine.solver.line_search import BOLDER, WARIER, Line
 from jaxlogreg._engine.solver.passes import Iterate
 from jaxlogreg._engine.solver.task import Task
 
 SAFE_CHANGE = 0.05  # Of a logit. It is well short of 1, to leave room for an inexact Hessian.
 EARLY_STEPS = 15  # Most fits have ended by then.
 FAR = 1e-4  # A decrement above which a nonsmooth step is damped.
-# What multiplies that damping after a step that had to be shortened, and after one that did not
-# (Marquardt, 1963). A shortened step leaves no coefficient at its kink.
-WARIER, BOLDER = 4, 0.3
 
 
 class SecondOrderTask(NamedTuple):

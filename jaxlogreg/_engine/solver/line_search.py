@@ -12,6 +12,9 @@ from jaxlogreg._engine.solver.passes import Iterate
 MOST_TRIALS = 60  # Each at least halves the step, which is by then below rounding.
 ROOM = 8  # A step may be this long, plus twice the point's length.
 ARMIJO = 1e-4
+# What multiplies the damping of a nonsmooth step after one that was cut short, and after one that
+# was not (Marquardt, 1963).
+WARIER, BOLDER = 4, 0.3
 
 
 class Line(NamedTuple):

@@ -34,6 +34,7 @@ SLACK = 1e4  # The bound on the gap is usually thousands of times too large, and
 LIGHT = 1e-4  # Of the heaviest class's curvature.
 MOST_GAIN = 30  # The most that a last step from a sampled Hessian is trusted to divide the gap by.
 PATIENCE = 3  # Steps near the optimum after which rounded products give way to exact ones.
+DIVERGED = 1e3  # A residual's squared norm that has grown so much is rounding error.
 PLATEAU = 1e-4  # An objective this share above the optimum's is not near it, whatever its slope.
 
 
@@ -113,13 +114,13 @@ def after_cg_step(
 ) -> tuple[Conditions, Last]:  # fmt: skip
     """Return what a solved step shows, and what to keep of it."""
     xp, objective = namespace(at.point), passes.objective
-    underestimate = xp.clip(step.decrement / model.decrement, 1, SLACK)
     has_failed = ~((model.squared_norm >= 0) & (step.left < np.inf))
     has_stalled = has_failed | work.is_exhausted(passes.plan)
-    has_stalled |= (passes.stage != "full") & (last.near_steps >= PATIENCE)
+    if passes.stage != "full":  # Rounded products can make conjugate gradients diverge.
+        has_stalled |= (last.near_steps >= PATIENCE) | (step.left > DIVERGED)
     if passes.is_rough:
         is_near = model.decrement <= xp.maximum(passes.tol / 4, 10 * ROUGH_DECREMENT)
-        kept = Last(model.decrement, underestimate, last.logit_change, last.near_steps + is_near)
+        kept = last.after(model, step, last.logit_change, is_near)
         is_enough = _is_rough_enough(objective, model, step, test)
         return Conditions(is_enough, has_stalled=has_stalled | ~(step.decrement > 0)), kept
 
@@ -139,8 +140,7 @@ def after_cg_step(
     is_flat &= 2 * step.decrement <= float(np.finfo(at.point.dtype).eps) ** 0.75 * change**2
     if passes.plan.request.transformed and passes.plan.forms_hessian:
         is_flat &= ~model.preconditioner.is_regular  # An outlier looks alike, and no run follows.
-    near_steps = last.near_steps + (forcing.is_near & (of_light**4 <= tol))
-    kept = Last(model.decrement, underestimate, change, near_steps)
+    kept = last.after(model, step, change, forcing.is_near & (of_light**4 <= tol))
     return Conditions(is_optimum, is_flat, has_stalled), kept
 
 

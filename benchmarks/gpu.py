@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import problems
-from measure import show, timed, typical
+from measure import in_new_process, show, timed, typical
 from speed import GAP, TOLERANCES
 
 import jaxlogreg as jlr
@@ -145,12 +145,10 @@ def race(
 def compare(name: str, X: jax.Array, y: jax.Array, limit: float) -> None:
     print(f"\n{name}: {X.shape[0]:,} x {X.shape[1]:,} {X.dtype}")
     read = seconds(partial(jax.jit(jnp.sum), X))
-    first, model = timed(lambda: jlr.fit(X, y, l2=1))
+    model = jlr.fit(X, y, l2=1)
     later = seconds(lambda: jlr.fit(X, y, l2=1).coef)
-    print(f"on {model.device}: first call {show(first)}, later {show(later)}")
+    print(f"on {model.device}: later calls take {show(later)}")
     print(f"that is {later / read:.1f} reads of X, in {model.n_iter} steps; {model.plan}")
-    if memory := next(iter(X.devices())).memory_stats():
-        print(f"peak memory so far: {memory['peak_bytes_in_use'] / X.nbytes:.2f} of X")
 
     optimum = objective(X, y, model.intercept, model.coef)
     assert abs(optimum / model.history[-1] - 1) < 1e-12, "the fit misreports its objective"
@@ -188,16 +186,45 @@ def probe(n: int, d: int, classes: int) -> tuple[jax.Array, jax.Array]:
     return X / jnp.linalg.norm(X, axis=1, keepdims=True), y
 
 
-def refits(lanes: int) -> None:
+def data(name: str, scale: float) -> tuple[jax.Array, jax.Array]:
+    """Return a problem on the default device. It is made on the CPU, to leave that no peak."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        if name == "tall":
+            X, y = problems.tall(10 * int(scale * 10**6), 128)
+        else:
+            X, y = probe(10 * int(scale * 10**5), 768, max(int(scale * 1000), 3))
+    return jnp.asarray(np.asarray(X, np.float32)), jnp.asarray(np.asarray(y))
+
+
+def chosen_device() -> jax.Device:
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", 2)
+    return jax.devices()[jax.default_backend() == "cpu"]
+
+
+def first_call(name: str, scale: float, tol: float | None) -> str:
+    """Return the time and the peak memory of a process's only fit."""
+    with jax.default_device(device := chosen_device()):
+        X, y = jax.block_until_ready(data(name, scale))
+        elapsed, _ = timed(lambda: jlr.fit(X, y, l2=1, tol=tol))
+    text = f"{name}, first call at tol={tol}: {show(elapsed)}"
+    if memory := device.memory_stats():
+        text += f", with a peak of {memory['peak_bytes_in_use'] / X.nbytes:.2f} X"
+    return text
+
+
+def refits(members: int) -> None:
     X, y = problems.tall(2000, 20)
-    weights = np.random.default_rng(0).poisson(1.0, (lanes, 2000)) * 1.0
+    weights = np.random.default_rng(0).poisson(1.0, (members, 2000)) * 1.0
     refit = jax.jit(jax.vmap(lambda w: jlr.fit(X, y, sample_weight=w).coef))
     together = seconds(partial(refit, jnp.asarray(weights)))
     with jax.default_device(jax.devices("cpu")[0]):
         loop, want = timed(lambda: [jlr.fit(X, y, sample_weight=w).coef for w in weights[:200]])
     np.testing.assert_allclose(refit(weights)[:200], want, rtol=1e-5, atol=1e-8)
-    ratio = (loop / len(want)) / (together / lanes)
-    print(f"\n{lanes:,} refits: {show(together)}, {ratio:.1f} times as fast per fit as a CPU loop")
+    ratio = (loop / len(want)) / (together / members)
+    print(
+        f"\n{members:,} refits: {show(together)}, {ratio:.1f} times as fast per fit as a CPU loop"
+    )
 
 
 def main() -> None:
@@ -213,14 +240,13 @@ def main() -> None:
     # Otherwise JAX takes three quarters of the card at its first operation, and torch has no room.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     sys.stdout.reconfigure(line_buffering=True)
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_num_cpu_devices", 2)
-    with jax.default_device(jax.devices()[jax.default_backend() == "cpu"]):
-        if "tall" in sections:
-            X, y = problems.tall(10 * int(scale * 10**6), 128)
-            compare("tall", jnp.asarray(X.astype(np.float32)), jnp.asarray(y), limit)
-        if "probe" in sections:
-            compare("probe", *probe(10 * int(scale * 10**5), 768, max(int(scale * 1000), 3)), limit)
+    fits = [name for name in sections if name != "refits"]
+    for name in fits:
+        for tol in (None, GAP):
+            print(in_new_process(first_call, name, scale, tol))
+    with jax.default_device(chosen_device()):
+        for name in fits:
+            compare(name, *data(name, scale), limit)
         if "refits" in sections:
             refits(int(scale * 10_000))
 

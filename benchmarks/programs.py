@@ -57,7 +57,7 @@ def measured(name: str) -> str:
     return f"{name}: {kernels(compiled)} kernels, compiled in {show(compiling)}, then {show(later)}"
 
 
-def unequal_lanes() -> str:
+def unequal_members() -> str:
     """Some of these tables are separable, so under a weak penalty they take far more steps."""
     X, y = table(7, 900, 300)
     y[::3] = X[::3, :, 0] > 0
@@ -65,7 +65,7 @@ def unequal_lanes() -> str:
     together = jax.jit(jax.vmap(one))
     by_vmap = typical(lambda: together(X, y).block_until_ready())
     in_turn = typical(
-        lambda: jax.block_until_ready([one(*lane) for lane in zip(X, y, strict=True)])
+        lambda: jax.block_until_ready([one(*member) for member in zip(X, y, strict=True)])
     )
     return f"seven tables of 900 x 300: {show(by_vmap)} by vmap, {show(in_turn)} in a loop"
 
@@ -73,4 +73,4 @@ def unequal_lanes() -> str:
 if __name__ == "__main__":
     for name in ("jit", "grad", "refits", "tall", "probe", "episodes"):
         print(in_new_process(measured, name), flush=True)
-    print(in_new_process(unequal_lanes))
+    print(in_new_process(unequal_members))

@@ -1,6 +1,6 @@
 """Time unpenalised refits of 2,000 x 20 under Poisson(1) weights: `vmap` against a loop.
 
-python benchmarks/refits.py [LANES]
+python benchmarks/refits.py [MEMBERS]
 """
 
 import sys
@@ -17,10 +17,10 @@ from threadpoolctl import threadpool_limits
 import jaxlogreg as jlr
 
 
-def main(lanes: int = 1000) -> None:
+def main(members: int = 1000) -> None:
     jax.config.update("jax_enable_x64", True)
     X, y = problems.tall(2000, 20)
-    weights = np.random.default_rng(0).poisson(1.0, (lanes, len(y))).astype(float)
+    weights = np.random.default_rng(0).poisson(1.0, (members, len(y))).astype(float)
 
     def objectives(theta: np.ndarray) -> np.ndarray:
         logits = theta[:, :1] + theta[:, 1:] @ X.T
@@ -41,7 +41,7 @@ def main(lanes: int = 1000) -> None:
     device = jax.devices()[0].device_kind
     print(f"jax.vmap(jlr.fit) on {device}: first call {show(first)}, later {show(later)}")
 
-    # Rank scikit-learn's settings on 20 lanes, then time the fastest that is accurate on all.
+    # Rank scikit-learn's settings on 20 members, then time the fastest that is accurate on all.
     settings = [
         (solver, 10.0**-k, threads, warm)
         for solver in ("newton-cholesky", "newton-cg", "lbfgs")
@@ -52,7 +52,7 @@ def main(lanes: int = 1000) -> None:
     trials = {setting: timed(partial(loop, 20, *setting)) for setting in settings}
     for setting, (_, found) in sorted(trials.items(), key=lambda item: item[1][0]):
         if np.all(objectives(found) <= optimum[:20] * (1 + 1e-8)):
-            seconds, found = timed(partial(loop, lanes, *setting))
+            seconds, found = timed(partial(loop, members, *setting))
             if np.all(objectives(found) <= optimum * (1 + 1e-8)):
                 print(
                     f"scikit-learn (solver, tol, threads, warm start) = {setting}: {show(seconds)}"

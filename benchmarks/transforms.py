@@ -1,4 +1,4 @@
-"""Time `fit` under transforms: against an ordinary call, and against Newton written by hand.
+"""Time `fit` under transforms: against an eager call, and against Newton written by hand.
 
 python benchmarks/transforms.py
 """
@@ -23,14 +23,14 @@ def tall() -> None:
     jax.config.update("jax_enable_x64", True)
     X, y = problems.tall(200_000)
     jlr.fit(X, y, l2=1)
-    ordinary, data = typical(lambda: jlr.fit(X, y, l2=1)), jax.device_put((X, y))
+    eager, data = typical(lambda: jlr.fit(X, y, l2=1)), jax.device_put((X, y))
     fit = jax.jit(lambda X, y: jlr.fit(X, y, l2=1).coef)
     compiling, program = timed(lambda: fit.lower(*data).compile())
     later = typical(lambda: program(*data).block_until_ready())
     temporaries = program.memory_analysis().temp_size_in_bytes / X.nbytes
     print(
         f"jit(fit) on 200,000 x 100: compiles in {show(compiling)}, runs in {show(later)}, "
-        f"{later / ordinary:.1f} times an ordinary call; temporaries {temporaries:.2f} X"
+        f"{later / eager:.1f} times an eager call; temporaries {temporaries:.2f} X"
     )
 
 
@@ -40,7 +40,7 @@ def ours(X: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def by_hand(X: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Newton steps in the rows' span. The last one is differentiated, which is then exact."""
+    """Newton steps in the row space. The last one is differentiated, which is then exact."""
     axes = jnp.linalg.qr(X.T)[0]
     A = jnp.c_[jnp.ones(len(X)), X @ axes]
 

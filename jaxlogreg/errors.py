@@ -86,7 +86,7 @@ _MESSAGES = {
         "whatever the penalty. Give two a row, as a stratified resample does, or smooth the labels."
     ),
     Status.BAD_LOSS: (
-        "A traced value decides whether your loss ignores a shift of all the logits. Fit this lane "
+        "A traced value decides whether your loss ignores a shift of all the logits. Fit this one "
         "apart, with that value as a constant."
     ),
 }

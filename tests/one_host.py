@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 import jaxlogreg as jlr
+from jaxlogreg._engine.sources import messages
 
 
 def main(address, count, index):
@@ -45,7 +46,22 @@ def main(address, count, index):
             ).coef.tolist()
         except ValueError as error:
             results[name] = str(error)
+    results["values sent"] = values_sent(X[mine], y[mine])
     print(json.dumps(results))
+
+
+def values_sent(X, y):
+    """Return the most entries of one column that the messages of a fit hold."""
+    sent, encode, counts = [], messages.encode, []
+    messages.encode = lambda value: sent.append(value) or encode(value)
+    wide = np.random.default_rng(len(X)).normal(size=(100, 300))
+    for rows, options in [(X, {}), (X, {"l1": 5}), (wide, {"l2": 1})]:
+        sent.clear()
+        jlr.fit(rows, y[: len(rows)], across_hosts=True, **options)
+        leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(sent) if isinstance(leaf, np.ndarray)]
+        numbers = np.concatenate([leaf for leaf in leaves if leaf.dtype.kind == "f"])
+        counts.append(np.isin(rows, numbers).sum(axis=0).max())
+    return int(max(counts))
 
 
 if __name__ == "__main__":

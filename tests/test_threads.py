@@ -25,7 +25,7 @@ X, Y = sample(60_000, 20)
 CALLS = {
     "dense": lambda: jlr.fit(X, Y).coef,
     "classes": lambda: jlr.fit(X[:20_000], np.arange(20_000) % 3 * Y[:20_000], l2=1).coef,
-    "sparse": lambda: jlr.fit(sparse.csr_array(X * (X > 0)), Y, l2=1).coef,
+    "sparse": lambda: jlr.fit(sparse.csr_array(X * (X > 0)), np.arange(len(Y)) % 3 * Y, l2=1).coef,
     "stream": lambda: jlr.fit(jlr.Stream(lambda: [(X, Y)])).coef,
     "path": lambda: jlr.fit_path(X, Y, l2=[10, 1], cv=2).cv_loss,
     "summary": lambda: jlr.summarize(jlr.fit(X, Y), X, Y).covariance,

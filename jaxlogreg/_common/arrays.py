@@ -1,10 +1,9 @@
-"""Operations that run on NumPy arrays in an ordinary call, and on tracers under a transform.
+"""Operations that run on NumPy arrays in an eager call, and on tracers under a transform.
 
 The engine is written once, with these. On the host a solver's step runs in NumPy, since compiling
 it would take a second and running it takes 0.3 ms.
 """
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
@@ -31,8 +30,6 @@ PyTree: TypeAlias = Any
 
 Tree = TypeVar("Tree")
 
-# JAX 0.10's older code generator compiles our many small kernels in two thirds of the time.
-QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 SMALL_CONSTANT = 300  # Rows of an identity matrix that a program may hold: under a megabyte.
 _PLAIN = frozenset(
     [np.ndarray, np.float64, np.float32, np.int32, np.bool_, float, int, bool, type(None)]
@@ -54,7 +51,13 @@ def has_tracer(*trees: object) -> bool:
 
 def namespace(*trees: object) -> ModuleType:
     """Return `jax.numpy` if any leaf is traced, and otherwise NumPy."""
-    return jnp if has_tracer(*trees) else np
+    return np if _PLAIN.issuperset(map(type, trees)) or not has_tracer(*trees) else jnp
+
+
+def clip(values: Array, least: Scalar | float, most: Scalar | float) -> Array:
+    """As NumPy's own, which takes four times as long over one number."""
+    xp = namespace(values, least, most)
+    return xp.minimum(xp.maximum(values, least), most)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -68,16 +71,6 @@ def matmul(a: Array, b: Array) -> Array:
 def to_host(tree: Tree) -> Tree:
     """Return results as NumPy arrays, unless they are traced. Every wait for a device is here."""
     return tree if has_tracer(tree) else jax.device_get(tree)
-
-
-def compiled(*static: str) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
-    """Return a decorator like `jax.jit`, whose function brings its results `to_host`."""
-
-    def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
-        jitted = jax.jit(function, static_argnames=static)
-        return functools.wraps(function)(lambda *args, **named: to_host(jitted(*args, **named)))
-
-    return decorate
 
 
 def row_sums(matrix: Array) -> Array:
@@ -96,7 +89,7 @@ def column_sums(values: Array) -> Array:
 
 def is_broadcast(values: Array) -> bool:
     """Return whether one number stands for every row, as for absent weights and offsets."""
-    return isinstance(values, np.ndarray) and values.strides == (0,) and len(values) > 0
+    return type(values) is np.ndarray and values.strides == (0,) and len(values) > 0
 
 
 def is_constant(values: Array, number: float) -> bool:
@@ -154,33 +147,33 @@ def select(condition: Flag | bool, if_true: Tree, if_false: Tree) -> Tree:
 
 
 def when(condition: Flag | bool, work: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """As `lax.cond`, which under `vmap` would copy X for every lane if the work reads it."""
+    """As `lax.cond`, which under `vmap` would copy X for every member if the work reads it."""
     if not isinstance(condition, Tracer):
         return work() if condition else otherwise
-    done = jax.lax.cond(_in_any_lane(condition), work, lambda: otherwise)
-    return _in_own_lane(condition, done, otherwise)
+    done = jax.lax.cond(_in_any_member(condition), work, lambda: otherwise)
+    return _in_own_member(condition, done, otherwise)
 
 
 @custom_vmap
-def _in_any_lane(condition: Array) -> Array:
+def _in_any_member(condition: Array) -> Array:
     return condition
 
 
-@_in_any_lane.def_vmap
-def _(lanes: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return _in_any_lane(condition.any(axis=0)), False
+@_in_any_member.def_vmap
+def _(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return _in_any_member(condition.any(axis=0)), False
 
 
 @custom_vmap
-def _in_own_lane(condition: Array, done: Tree, otherwise: Tree) -> Tree:
+def _in_own_member(condition: Array, done: Tree, otherwise: Tree) -> Tree:
     return done
 
 
-@_in_own_lane.def_vmap
-def _(lanes: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+@_in_own_member.def_vmap
+def _(size: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
     if not batched[0]:
-        return _in_own_lane(*arguments), batched[1]
-    axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(batched))
+        return _in_own_member(*arguments), batched[1]
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
     result = jax.vmap(select, axes)(*arguments)
     return result, jax.tree.map(lambda _: True, result)
 

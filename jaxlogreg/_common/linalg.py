@@ -19,11 +19,11 @@ from jaxlogreg._common.batching import one_by_one, over_members
 
 
 def _solver(solve: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """As `one_by_one`, but lanes that share the matrix become columns of one right-hand side."""
+    """As `one_by_one`, but members that share the matrix become columns of one right-hand side."""
     traced = custom_vmap(solve)
 
     @traced.def_vmap
-    def _(lanes: int, batched: list[bool], matrix: Array, right: Array) -> tuple[Array, bool]:
+    def _(size: int, batched: list[bool], matrix: Array, right: Array) -> tuple[Array, bool]:
         if batched[0]:
             return over_members(traced, solve, batched, (matrix, right))
         columns = right.swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""Precision: float64 for ordinary calls, the caller's own under a JAX transform."""
+"""Precision: float64 for eager calls, the caller's own under a JAX transform."""
 
 import functools
 from collections.abc import Callable, Iterator

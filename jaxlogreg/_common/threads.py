@@ -20,7 +20,7 @@ Part = TypeVar("Part")
 Result = TypeVar("Result")
 
 # Work is counted in entries read.
-LEAST_SHARED = 2**20  # Below this, a second thread costs more than it saves.
+LEAST_SHARED = 2**21  # Below this, a second thread costs more than it saves.
 SHARE_WORK = 2**21  # What each further thread needs, since all take turns at the GIL.
 # joblib sets these in its worker processes.
 LIMIT_VARIABLES = (

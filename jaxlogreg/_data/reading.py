@@ -36,7 +36,7 @@ DataLike: TypeAlias = TableLike | Stream | Source
 
 
 class Data(NamedTuple):
-    """The data of a fit. In an ordinary call, every value but those of X has been checked.
+    """The data of a fit. In an eager call, every value but those of X has been checked.
 
     Attributes:
         narrow: For each coded column, whether the caller's was float32 or narrower.

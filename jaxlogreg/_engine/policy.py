@@ -20,7 +20,7 @@ MOST_KEPT_LOGITS = 2**24  # The rows' Hessians are kept if they are so few, or f
 MOST_UNPENALISED = 2500  # Columns of a wide fit that are searched for aliases: a few seconds.
 
 # What each thing is worth, in products with the Hessian.
-FIRST_BUDGET = 4  # The first preconditioner.
+FIRST_BUDGET = 6  # The first preconditioner.
 COMPILED_BUDGET = 50  # The same where passes are compiled, and a second one would be too.
 CG_STEP_WORTH = 8  # A step makes about so many, with its share of the set-up.
 ROW_SPACE_WORTH = 30

@@ -24,6 +24,7 @@ MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it 
 MOST_TO_APPLY = 4  # Products that applying a preconditioner may add to each.
 LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
 FIRST_PRODUCTS = 10
+RENEWAL = 2  # The same one again gains less, and waits until the steps have cost this multiple.
 STALE = 1e-3  # Curvature that was found at a larger Newton decrement has changed since.
 
 Count = Scalar | float
@@ -68,7 +69,8 @@ class Work(NamedTuple):
         last = self.specification
         is_better = specification.kind != last.kind or specification.rows > 3 * last.rows
         has_changed = (self.built_at > STALE) | plan.request.is_nonsmooth
-        repays = (self.since >= specification.cost) & (has_changed | is_better)
+        multiple = 1 if is_better or plan.request.transformed else RENEWAL
+        repays = (self.since >= multiple * specification.cost) & (has_changed | is_better)
         return repays | (self.since == math.inf)
 
     def is_exhausted(self, plan: Plan) -> Flag | bool:

@@ -29,7 +29,7 @@ from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.sources import placement, processes
 from jaxlogreg._engine.sources.source import Source
 from jaxlogreg.errors import AliasWarning, ConvergenceWarning
-from jaxlogreg.fitting import _ordinary, _transformed
+from jaxlogreg.fitting import _eager, _transformed
 from jaxlogreg.fitting._options import Options, SolverLike, StartLike, refuse_unknown
 from jaxlogreg.model._model import Model
 from jaxlogreg.model._schema import Restraints, Schema
@@ -158,17 +158,15 @@ def warn_of(model: Model, shortfall: str) -> None:
 def fit_quietly(
     X: DataLike, given: PerRow, options: Options, across_hosts: bool = False
 ) -> tuple[Model, str]:
-    """Return the model of an ordinary call, and what to warn of if it stopped short."""
+    """Return the model of an eager call, and what to warn of if it stopped short."""
     opened = reading.opened(X, given, options.reading, options.target.has_classes)
     options = options.following(opened.columns)
     # Across hosts, the others would not know to begin again.
     on_host = opened.rows.X if isinstance(opened, Table) and not across_hosts else None
-    return placement.with_room(on_host, lambda: _fit_ordinary(opened, options, across_hosts))
+    return placement.with_room(on_host, lambda: _fit_eagerly(opened, options, across_hosts))
 
 
-def _fit_ordinary(
-    opened: Table | Census, options: Options, across_hosts: bool
-) -> tuple[Model, str]:
+def _fit_eagerly(opened: Table | Census, options: Options, across_hosts: bool) -> tuple[Model, str]:
     data = reading.for_fit(opened, options.reading, options.target, across_hosts)
     problem = options.problem(data)
     if across_hosts:
@@ -176,10 +174,10 @@ def _fit_ordinary(
     problem = absent.left_out(problem, data.has_weight)
     data = data._replace(source=absent.renumbered(data.source, problem.is_present))
     if options.standardize:
-        with _ordinary.solving():
+        with _eager.solving():
             problem = problem.in_units(deviations(data.source, problem))
     plan = options.plan(problem, data.source)
-    outcome, shortfall = _ordinary.outcome(plan, problem, data)
+    outcome, shortfall = _eager.outcome(plan, problem, data)
     return finished_model(plan, problem, outcome, data, options, across_hosts), shortfall
 
 
@@ -191,7 +189,7 @@ def finished_model(
     options: Options,
     across_hosts: bool = False,
 ) -> Model:
-    solution = _ordinary.solution(problem, outcome)
+    solution = _eager.solution(problem, outcome)
     if across_hosts:  # Processors of different kinds may differ in the last bits.
         first = processes.exchange("solution", solution._replace(monitored=None))[0]
         solution = first._replace(status=solution.status, monitored=solution.monitored)

@@ -13,7 +13,7 @@ from jaxlogreg.errors import Status
 from jaxlogreg.fitting import _optimizers
 
 Verdict = Callable[[Plan, Problem, Outcome], Outcome]
-"""Gives a run that has ended its final status. An ordinary call's may go on to the fallbacks."""
+"""Gives a run that has ended its final status. An eager call's may go on to the fallbacks."""
 
 
 def solve(

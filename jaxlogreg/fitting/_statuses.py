@@ -1,4 +1,4 @@
-"""What an ordinary call would raise, found under a transform and returned as a status."""
+"""What an eager call would raise, found under a transform and returned as a status."""
 
 from typing import ClassVar
 

@@ -27,7 +27,7 @@ from jaxlogreg.fitting._solve import solve
 
 
 def solution(plan: Plan, problem: Problem, data: Data, standardize: bool) -> Solution:
-    """Return the solution. A lane with no answer has NaN coefficients, and its status says why."""
+    """Return the solution. A fit with no answer has NaN coefficients, and its status says why."""
     source, may_lack = data.source, not data.has_weight.all()
     assert isinstance(source, Device)
     numbers = {
@@ -60,7 +60,7 @@ def _solution(
     if standardize:
         live = live.in_units(deviations(live_source, live))
     problem, source = lax.stop_gradient((live._replace(fault=fault), live_source))
-    # A bad lane's weights must not spoil what the others share.
+    # A bad member's weights must not spoil what the others share.
     source = source.replace(weight=jnp.where(fault == RUNNING, source.rows.weight, 0))
     outcome = lax.stop_gradient(solve(traced.minimise, _statuses.verdict, plan, problem, source))
 
@@ -80,7 +80,7 @@ def _solution(
 
     objective = objective.replace(likelihood=live.likelihood, l2=live.l2, nonsmooth=live.nonsmooth)
     point, nll = implicit.optimum(plan, outcome, nll, objective, live_source)
-    # A product, since `where` would turn a failed lane's NaN derivatives into plausible zeros.
+    # A product, since `where` would turn a failed member's NaN derivatives into plausible zeros.
     unless_failed = jnp.where(usable, 1, jnp.nan)
     intercept, coef = objective.estimates(jnp.where(objective.free, point, 0) * unless_failed)
     if problem.optimizer is not None and problem.optimizer.is_literal:

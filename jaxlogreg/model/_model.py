@@ -25,7 +25,7 @@ from jaxlogreg.model._schema import Restraints, Schema
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """The result of `fit`. It is a pytree, and under `vmap` every number gains an axis of lanes.
+    """The result of `fit`. It is a pytree, and under `vmap` every number gains a batch axis.
 
     Attributes:
         coef: In the caller's own units: shape (d,), or (d, K) for K > 2 classes.
@@ -91,8 +91,10 @@ class Model:
     @property
     def aliased(self) -> tuple[str, ...]:
         """The names of the columns that repeat earlier ones, and were given the coefficient 0."""
-        lanes = tuple(range(np.ndim(self.status)))
-        return tuple(self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, lanes)))
+        batch_axes = tuple(range(np.ndim(self.status)))
+        return tuple(
+            self.feature_names[j] for j in np.flatnonzero(np.any(self.is_aliased, batch_axes))
+        )
 
     @property
     def at_bounds(self) -> tuple[str, ...]:

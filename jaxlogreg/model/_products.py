@@ -4,7 +4,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxlogreg._common.arrays import Array, compiled, matmul
+from jaxlogreg._common.arrays import Array, matmul
+from jaxlogreg._common.programs import compiled
 
 BLOCK_ENTRIES = 2**23  # 64 MB once widened: small beside a card, and few waits for it.
 
@@ -32,6 +33,6 @@ def _in_blocks(X: Array, coef: np.ndarray) -> np.ndarray:
     return product
 
 
-@compiled()
+@compiled
 def _on_device(block: Array, coef: Array) -> Array:
     return matmul(block.astype(coef.dtype), coef)

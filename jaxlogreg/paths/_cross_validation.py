@@ -23,7 +23,7 @@ from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.solver.task import Progress
 from jaxlogreg._engine.sources.source import Resident
 from jaxlogreg.errors import Status
-from jaxlogreg.fitting import _ordinary
+from jaxlogreg.fitting import _eager
 from jaxlogreg.fitting._fit import finished_model, model_of
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._model import Model
@@ -113,7 +113,7 @@ class CrossValidation:
         """Fit at more penalties, and return the whole path so far."""
         self._grid = grid if self._grid is None else self._grid.followed_by(grid)
         problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
-        with _ordinary.solving():
+        with _eager.solving():
             models, losses = self._with_losses(problems)
         self._models += models
         standardize = bool(self._options.standardize)
@@ -123,7 +123,7 @@ class CrossValidation:
             l1, l2 = (Standardized(own, is_per_column=own.ndim == 2) for own in self._grid[:2])
         path = l1, l2, tuple(self._models), standardize
         if self._leave_one_out is not None:
-            with _ordinary.solving(threads_in_blas=True):
+            with _eager.solving(threads_in_blas=True):
                 self._scores += map(self._leave_one_out.score, models)
             cv_loss, cv_se = np.transpose(self._scores)
             return Path(*path, cv_loss, cv_se, self._leave_one_out.n_left_out, self._weights)
@@ -139,7 +139,7 @@ class CrossValidation:
         """Return each fold's fit at each penalty, with none of all the rows."""
         problems = [self._problem(*penalties) for penalties in zip(grid.l1, grid.l2, strict=True)]
         train, numbers = np.array([fold.train for fold in self._folds]), range(len(self._folds))
-        with _ordinary.solving():
+        with _eager.solving():
             if not (together := self._in_batches(problems, train, train)):
                 return [[FoldFit.of(*fit) for fit in self._in_fold(k, problems)] for k in numbers]
         objective, fits = together
@@ -154,7 +154,7 @@ class CrossValidation:
         return np.average(values, axis=0, weights=[fold.test.sum() for fold in self._folds])
 
     def _deviations(self) -> Array:
-        with _ordinary.solving():
+        with _eager.solving():
             return deviations(self._source, self._options.problem(self._data))
 
     def _problem(self, l1: ArrayLike, l2: ArrayLike) -> Problem:
@@ -200,7 +200,7 @@ class CrossValidation:
         is_bounded = first.nonsmooth is not None and first.nonsmooth.has_bounds
         if size == 1 or is_bounded or len({_kind(problem) for problem in problems}) > 1:
             return None
-        outcome, _ = _ordinary.outcome(plan, first._replace(init=self._last_start()), data)
+        outcome, _ = _eager.outcome(plan, first._replace(init=self._last_start()), data)
         if outcome.task.objective.basis.is_whitened:
             return None
 
@@ -259,7 +259,7 @@ class CrossValidation:
                     ends = []
                 elif ends:
                     last = _continued(plan, ends, run[max(k - 2, 0) : k + 1])
-                ends = [*ends[-1:], _ordinary.outcome(plan, problem, data, last, ties)[0]]
+                ends = [*ends[-1:], _eager.outcome(plan, problem, data, last, ties)[0]]
                 yield plan, problem, ends[-1]
             init = _estimates(problem, ends[-1])
 

@@ -11,7 +11,7 @@ from jaxlogreg._engine.objective.rows import Rows
 from jaxlogreg._engine.objective.statistics import Moments
 from jaxlogreg._engine.optimum import absent
 from jaxlogreg._engine.problem import Problem
-from jaxlogreg.fitting import _ordinary
+from jaxlogreg.fitting import _eager
 from jaxlogreg.fitting._fit import fit_quietly
 from jaxlogreg.fitting._options import Options
 from jaxlogreg.model._products import times
@@ -26,7 +26,7 @@ def of_ridge(problem: Problem, data: Data, units: Array) -> tuple[float, float]:
     The loss can fall below the null model's by no more than |gradient|^2 / l2. For each unit of
     weight, that is under a quarter of the columns' whole sum of squares over l2.
     """
-    with _ordinary.solving():
+    with _eager.solving():
         basis = median_basis(data.source, problem, problem.fit_intercept)
         sums, squares = data.source.sum(Moments(basis))
     squares = squares[1:] - problem.fit_intercept * sums[1:] ** 2 / sums[0]
@@ -56,7 +56,7 @@ def _least_l1(problem: Problem, data: Data, rows: Rows, options: Options) -> flo
     source = absent.renumbered(data.source, problem.is_present)
     if problem.is_present is not None:
         intercept, coef = intercept[problem.is_present], coef[:, problem.is_present]
-    with _ordinary.solving():
+    with _eager.solving():
         basis = median_basis(source, problem, problem.fit_intercept)
         query = Gradient(basis, problem.likelihood, basis.from_raw(intercept, coef).ravel())
         slopes = source.sum(query).gradient.reshape(len(basis.scale), -1)[1:].T / basis.scale[1:]

@@ -131,9 +131,9 @@ def test_a_value_of_x_that_is_not_finite_is_located(n):
             fit(*on_second_device(X, y))
 
 
-@pytest.mark.parametrize("lanes", [False, True])
+@pytest.mark.parametrize("members", [False, True])
 @slow
-def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
+def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, members):
     """They differ from the CPU's only in their blocks, so the CPU can run them."""
     X, y = sample(20_000)
     want = jlr.fit(X, y, l2=2.0).coef
@@ -144,7 +144,7 @@ def test_a_card_s_passes_give_the_same_answer(monkeypatch, x64, lanes):
     def coef(l2):
         return jlr.fit(X, y, l2=l2).coef
 
-    got = jax.vmap(coef)(jnp.array([2.0, 5]))[0] if lanes else jax.jit(coef)(2.0)
+    got = jax.vmap(coef)(jnp.array([2.0, 5]))[0] if members else jax.jit(coef)(2.0)
     np.testing.assert_allclose(got, want, rtol=1e-7)
 
 

@@ -54,7 +54,7 @@ def test_derivatives_equal_differences_of_refits(seed, moved, units):
     }
     direction = {k: (k == moved) * sizes[k] * rng.uniform(-1, 1, v.shape) for k, v in data.items()}
     rest, h = (data, direction, data["X"][:2]), 0.01
-    # Ordinary calls, so the differences share no derivative code with the left-hand sides.
+    # Eager calls, so the differences share no derivative code with the left-hand sides.
     f = np.array([along(k * h, *rest) for k in range(-2, 3)])
     forward, reverse, second = derivatives(*rest)
     # Five-point formulas leave h^4 = 1e-8, and the second divides the fits' error by h^2.
@@ -152,7 +152,7 @@ def test_implicit_derivatives_equal_differences(likelihood, coordinates, has_l1,
         if name == "y":  # Shares must stay shares.
             step = 0.3 * (np.roll(data["y"], 1, axis=0) - data["y"])
         direction = jax.tree.map(np.zeros_like, data) | {name: step}
-        # Ordinary calls share no derivative code. The step is short, so as to cross no kink of L1.
+        # Eager calls share no derivative code. The step is short, so as to cross no kink of L1.
         down, up = (
             score(data | {name: data[name] + h * step}, options | {"tol": 0}) for h in (-1e-5, 1e-5)
         )

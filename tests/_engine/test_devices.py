@@ -114,6 +114,7 @@ def test_two_processes_agree_on_answers_and_on_errors():
         assert first[case] == second[case]
         np.testing.assert_allclose(first[case], jlr.fit(X, y, tol=1e-20).coef, rtol=1e-8)
     assert first["alone"] != second["alone"]
+    assert first["values sent"] == second["values sent"] == 1  # A median.
     for case, message in [
         ("NaN in one", "row 5, column 'x1'"),
         ("bad option in one", "l2 is -1"),

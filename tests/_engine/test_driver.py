@@ -5,15 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
-from support import classes_sample, passes, violation
+from support import classes_sample, on_second_device, passes, slow, violation
 
 import jaxlogreg as jlr
 from jaxlogreg._engine import policy, work
 from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.curvature import active_set
 from jaxlogreg._engine.objective import products
+from jaxlogreg._engine.objective.batch import Batch
 from jaxlogreg._engine.penalties.lasso import Lasso
-from jaxlogreg._engine.solver import cg_step, cholesky_step
+from jaxlogreg._engine.solver import cg_step, cholesky_step, eager
+from jaxlogreg._engine.solver.line_search import Line
+from jaxlogreg._engine.solver.passes import Iterate
 from jaxlogreg._engine.sources.source import Traits
 
 
@@ -163,3 +166,68 @@ def test_float32_takes_no_uphill_step_on_trust(monkeypatch):
     monkeypatch.setattr(cg_step, "solved", uphill)
     history = jlr.fit(*correlated(2000, 60, 2), l1=1, solver="lbfgs").history
     assert (np.diff(history) < 1e-5 * history[1:]).all()
+
+
+def raw_units():
+    """Return a wide table with incomes and years among its columns."""
+    random = np.random.default_rng(0)
+    Z = random.normal(size=(80, 1500))
+    y = np.argmax(Z[:, :20] @ random.normal(size=(20, 3)) + random.gumbel(size=(80, 3)), axis=1)
+    X = Z.copy()
+    X[:, ::8], X[:, 1::12] = np.exp(10 + Z[:, ::8]), 2000 + 8 * Z[:, 1::12]
+    return X, y
+
+
+def test_products_that_float32_cannot_hold_give_way_at_once():
+    lower = np.where(np.arange(1500) % 3, -np.inf, 0)
+    assert passes(jlr.fit(*raw_units(), l2=0.01, bounds=(lower, None))) < 2000
+
+
+@slow
+def test_steps_that_the_kinks_cut_short_are_damped():
+    assert passes(jlr.fit(*raw_units(), l2=0.01, l1=np.arange(1500) % 3 / 2)) < 10_000
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_a_sparse_matrix_with_two_nearly_equal_timestamps(fit_intercept):
+    X, y = classes_sample(300, 6, 2)
+    start = (1.7e9 + 1e7 * X[:, 0]) * (X[:, 2] > 0)
+    X = np.c_[start, start + 30 * X[:, 1] * (start > 0), X[:, 3:] * (X[:, 3:] > 0.5)]
+    stored, dense = (
+        jlr.fit(table, y, l2=1, fit_intercept=fit_intercept) for table in (sparse.csr_array(X), X)
+    )
+    np.testing.assert_allclose(stored.coef, dense.coef, rtol=1e-5)
+
+
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=slow)])
+def test_far_rows_get_a_gram_matrix_for_each_class(on_device):
+    X, y = correlated(1000, 128, 30)
+    X[:20] += 100 * np.random.default_rng(1).normal(size=128)
+    model = jlr.fit(*(on_second_device(X, y) if on_device else (X, y)), l2=1)
+    assert policy.KINDS["each"] in model.plan
+    assert passes(model) < 1500
+
+
+def test_a_member_leaves_its_batch_when_it_is_done(monkeypatch):
+    sizes, plain = [], cg_step.solved
+
+    def solved(passes, *more):
+        sizes.append(passes.objective.batch.size)
+        return plain(passes, *more)
+
+    monkeypatch.setattr(cg_step, "solved", solved)
+    X, y = correlated(300, 60, 2)
+    penalties = np.geomspace(1e4, 1e-3, 16)
+    path = jlr.fit_path(X, y, l2=penalties)
+    assert len(set(sizes[sizes.index(16) :])) > 2
+    for model, l2 in zip(path.models, penalties, strict=True):
+        assert violation(model, X, y, l2=l2) < 1e-6
+
+
+def test_each_member_has_its_own_step_length():
+    def evaluate(point):
+        return Iterate(point, point**2, 2 * point)
+
+    at, step = evaluate(np.ones(2)), np.array([-1.0, -8])
+    end, n_trials = eager.line_search(evaluate, Line(batch=Batch(2)), at, step)
+    assert (end.point.tolist(), n_trials) == ([0, 0], 2)

@@ -61,8 +61,8 @@ def test_a_card_gets_its_batches_and_the_cpu_beside_it_none(monkeypatch):
 
 
 @cpu_only
-def test_lanes_with_an_x_each_take_their_own_steps():
-    """So a lane that is slow holds up no other, and no matrix is carried for every lane."""
+def test_members_with_an_x_each_take_their_own_steps():
+    """So a member that is slow holds up no other, and no matrix is carried for every member."""
     program = jax.jit(jax.vmap(lambda X, y: jlr.fit(X, y, l2=1e-6).coef))
     text = program.lower(*shapes((7, 900, 300), (7, 900))).as_text()
     loops = re.findall(r"stablehlo.while.* : (.*)", text)

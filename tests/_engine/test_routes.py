@@ -252,7 +252,7 @@ def test_a_lasso_of_many_classes_has_no_limit_of_size():
 
 
 @slow
-def test_lanes_that_share_a_wide_x_share_its_preconditioner():
+def test_members_that_share_a_wide_x_share_its_preconditioner():
     X, y = classes_sample(320, 300, 4)
     with jax.enable_x64(False):
         models = jax.vmap(lambda own: jlr.fit(X, own, l2=1))(np.eye(4)[y].T)

@@ -235,3 +235,16 @@ def test_the_command_line_takes_one_function_and_its_arguments(tmp_path, capsys)
     assert main(["check", f"{file}:both", "--at", f"{file}:point", "--argnums", "1"]) == 0
     assert "derivative in t" in capsys.readouterr().out
     assert main(["check", f"{file}:both", "--at", f"{file}:missing"]) == 2
+
+
+def test_importing_torch_does_not_make_a_wrong_product_right():
+    """The gradient would be right for `np.matrix`, which the loss does not take."""
+    pytest.importorskip("torch")
+
+    def loss(theta, X, y):
+        return np.sum(np.logaddexp(0, X @ theta) - y * (X @ theta))
+
+    def gradient(theta, X, y):
+        return X.T * (1 / (1 + np.exp(-X @ theta)) - y)
+
+    assert jlr.check_gradient(loss, gradient).verdict == "wrong"

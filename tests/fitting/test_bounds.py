@@ -91,7 +91,7 @@ def test_k_classes_that_only_a_faint_ridge_keeps_apart():
 
 @pytest.mark.parametrize("options", [{"bounds": (-0.01, 0.01), "l2": 1}, {"bounds": (0, None)}])
 def test_many_held_coefficients_cost_few_passes_and_no_search_for_separation(options, monkeypatch):
-    monkeypatch.delattr("jaxlogreg.fitting._ordinary.infinite_columns")
+    monkeypatch.delattr("jaxlogreg.fitting._eager.infinite_columns")
     X, y = sample(5000, 150)
     X[:, 0] = 0
     assert passes(jlr.fit(X, y, **options)) < 3 * passes(jlr.fit(X, y, l2=1))
@@ -201,7 +201,7 @@ def test_a_held_coefficient_has_the_derivative_of_its_bound(x64, classes, l1, l2
 
 
 @slow
-def test_lanes_in_float32_have_their_own_bounds_and_statuses():
+def test_members_in_float32_have_their_own_bounds_and_statuses():
     (X, y), uppers = sample(), np.float32([0.3, 5, -1, np.nan])
     with jax.enable_x64(False):
         models = jax.jit(jax.vmap(lambda upper: jlr.fit(X, y, bounds=(0, upper))))(uppers)

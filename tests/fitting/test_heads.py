@@ -96,7 +96,7 @@ def test_smoothing_ends_separation():
     assert jlr.fit(line, 0.9 * labels + 0.1 / 3).converged
 
 
-def test_bad_shares_have_their_own_lane(x64):
+def test_bad_shares_have_their_own_member(x64):
     absent = np.eye(K)[0 * y]
     models = jax.vmap(lambda y: jlr.fit(X, y, l2=1))(np.array([SOFT, 2 * SOFT, absent]))
     assert [str(jlr.Status(s)) for s in models.status.tolist()] == [

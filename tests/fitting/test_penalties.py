@@ -165,10 +165,9 @@ def test_folds_are_stratified_and_seeded():
     assert a == b != c
 
 
-def test_sparse_columns_too_collinear_for_a_gram_matrix_are_an_error():
+def test_sparse_columns_too_collinear_for_a_gram_matrix_are_fitted_as_dense_ones():
     X, y, _ = hard_case("collinear")
-    with pytest.raises(jlr.ConvergenceError, match="redundant columns"):
-        jlr.fit(sparse.csr_array(X), y)
+    np.testing.assert_allclose(jlr.fit(sparse.csr_array(X), y).coef, jlr.fit(X, y).coef, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])

@@ -36,7 +36,7 @@ def arguments(X, y, sample_weight=None, offset=None, l2=0.0):
     return X, y * 1.0, weight, np.zeros(len(y)) if offset is None else offset, l2
 
 
-def lane(models, index):
+def member(models, index):
     return jax.tree.map(lambda leaf: leaf[index], models)
 
 
@@ -85,22 +85,22 @@ def test_separation_is_a_status_and_is_found_soon(name, wide):
     assert model.n_iter < 60
 
 
-def test_each_lane_has_its_own_status(x64):
+def test_each_member_has_its_own_status(x64):
     X, y = sample()
-    lanes = [list(arguments(X.copy(), y)) for _ in range(8)]
-    lanes[1][0][5, 1], lanes[2][1][0], lanes[3][2][9], lanes[4][4] = np.nan, 2, -1, -1.0
-    lanes[5][1], lanes[6][1], lanes[7][0][:, 2] = (X[:, 0] > 0) * 1.0, np.ones(120), X[:, 0]
-    models = jax.vmap(fit)(*(np.array(column) for column in zip(*lanes, strict=True)))
+    members = [list(arguments(X.copy(), y)) for _ in range(8)]
+    members[1][0][5, 1], members[2][1][0], members[3][2][9], members[4][4] = np.nan, 2, -1, -1.0
+    members[5][1], members[6][1], members[7][0][:, 2] = (X[:, 0] > 0) * 1.0, np.ones(120), X[:, 0]
+    models = jax.vmap(fit)(*(np.array(column) for column in zip(*members, strict=True)))
     names = "converged not_finite bad_label bad_weight bad_penalty separated absent_class converged"
     assert [str(Status(int(status))) for status in models.status] == names.split()
     assert np.isnan(models.coef[1:7]).all()
-    np.testing.assert_allclose(estimates(lane(models, 0)), estimates(jlr.fit(X, y)), rtol=1e-9)
+    np.testing.assert_allclose(estimates(member(models, 0)), estimates(jlr.fit(X, y)), rtol=1e-9)
     np.testing.assert_allclose(models.coef[7], [*jlr.fit(X[:, :2], y).coef, 0], rtol=1e-9)
-    assert lane(models, 7).aliased == ("x2",)
+    assert member(models, 7).aliased == ("x2",)
     assert "2 converged" in repr(models)
 
 
-def test_lanes_that_share_x_do_not_disturb_each_other(x64):
+def test_members_that_share_x_do_not_disturb_each_other(x64):
     X, y = sample()
     X[:, 0], X[:, 2], y[:2] = 1.7e9 + 1e5 * X[:, 0], np.arange(120) < 2, (0, 1)
     weights = np.ones((5, 120))
@@ -109,10 +109,10 @@ def test_lanes_that_share_x_do_not_disturb_each_other(x64):
     names = "converged separated singular not_finite converged"
     assert [str(Status(int(status))) for status in models.status] == names.split()
     for i in (0, 4):
-        assert distance_to_optimum(estimates(lane(models, i)), X, y, weights[i]) < 1e-7
+        assert distance_to_optimum(estimates(member(models, i)), X, y, weights[i]) < 1e-7
 
 
-def test_nested_lanes_of_penalties_and_weights(x64):
+def test_nested_members_of_penalties_and_weights(x64):
     X, y = sample()
     X[:, 2] = X[:, 0]
     weights, l2s = np.random.default_rng(0).poisson(2, (3, 120)), np.array([0, 0.1, 100])
@@ -121,19 +121,19 @@ def test_nested_lanes_of_penalties_and_weights(x64):
         return jlr.fit(X, y, sample_weight=w, l2=l2)
 
     models = jax.jit(jax.vmap(jax.vmap(refit, (None, 0)), (0, None)))(l2s, weights)
-    assert lane(models, (0, 1)).aliased == ("x2",)
+    assert member(models, (0, 1)).aliased == ("x2",)
     for i, j in ((1, 0), (2, 2)):
         np.testing.assert_allclose(models.coef[i, j], refit(l2s[i], weights[j]).coef, rtol=1e-8)
 
 
 @cpu_only
 @slow
-def test_x_is_not_copied_for_each_lane(x64):
-    (X, y), lanes = sample(3000, 40), 200
+def test_x_is_not_copied_for_each_member(x64):
+    (X, y), members = sample(3000, 40), 200
     refit = jax.jit(jax.vmap(lambda w, X: jlr.fit(X, y, sample_weight=w).coef, (0, None)))
-    weights = np.random.default_rng(0).poisson(1.0, (lanes, 3000)) * 1.0
+    weights = np.random.default_rng(0).poisson(1.0, (members, 3000)) * 1.0
     compiled = refit.lower(weights, X).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < lanes * X.nbytes / 3
+    assert compiled.memory_analysis().temp_size_in_bytes < members * X.nbytes / 3
     want = jlr.fit(X, y, sample_weight=weights[7]).coef
     np.testing.assert_allclose(compiled(weights, X)[7], want, rtol=1e-7)
 
@@ -245,18 +245,18 @@ def test_few_shots_under_weak_penalties_in_float32(options):
         ],
     ),
 )
-def test_a_lane_that_lacks_a_class_gives_it_probability_zero(x64, shape, options):
+def test_a_member_that_lacks_a_class_gives_it_probability_zero(x64, shape, options):
     X, y = classes_sample(*shape, classes=5)
     weights = np.array([y < 5, y != 1, (y == 0) | (y == 3), y == 2], float)
     models = jax.vmap(lambda w: jlr.fit(X, y, sample_weight=w, n_classes=5, **options))(weights)
     assert models.status.tolist() == [0, 0, 0, Status.ABSENT_CLASS]
     for k in range(3):
         want = jlr.fit(X, y, sample_weight=weights[k], n_classes=5, **options)
-        np.testing.assert_allclose(estimates(lane(models, k)), estimates(want), atol=1e-5)
+        np.testing.assert_allclose(estimates(member(models, k)), estimates(want), atol=1e-5)
 
 
 @slow
-def test_derivatives_in_a_lane_that_lacks_a_class(x64):
+def test_derivatives_in_a_member_that_lacks_a_class(x64):
     X, y = classes_sample(classes=4)
 
     def chance(l2):

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, compiled, to_host
+from jaxlogreg._common.arrays import Array, Flag, to_host
+from jaxlogreg._common.programs import compiled
 from jaxlogreg._data import inputs
 from jaxlogreg._data.labels import classes as labels
 from jaxlogreg._engine.likelihoods.multinomial import FEW_CELLS
@@ -33,7 +34,7 @@ class _Census(NamedTuple):
 def summarise(rows: Rows, has_classes: bool) -> labels.LabelSummary:
     """As `labels.summarise`, having checked the weights and the offset too."""
     if isinstance(rows.y, jax.Array):
-        census = _census(*_placed(rows))
+        census = to_host(_census(*_placed(rows)))
         low, high = census.extremes[:2].astype(float)
         if census.is_clean and rows.y.ndim == 2:
             return labels.LabelSummary(
@@ -64,7 +65,7 @@ def _placed(rows: Rows) -> tuple[Array, ...]:
     return y, beside(rows.weight), beside(rows.offset)
 
 
-@compiled()
+@compiled
 def _census(y: Array, weight: Array, offset: Array) -> _Census:
     counted = jnp.broadcast_to(weight > 0, y.shape[:1])
     is_clean = jnp.isfinite(y).all() & jnp.isfinite(offset).all() & jnp.isfinite(weight).all()
@@ -95,11 +96,16 @@ def outcomes(y: jax.Array, weight: Array, classes: np.ndarray, has_classes: bool
     if not has_classes:
         return y
     if np.array_equal(classes, np.arange(len(classes))):
-        return y.clip(0, len(classes) - 1)
+        return _clipped(y, len(classes) - 1)
     return _positions(on_automatic_axes(y), classes)
 
 
-@jax.jit
+@compiled
+def _clipped(y: Array, last: int) -> Array:
+    return y.clip(0, last).astype(float)
+
+
+@compiled
 def _positions(y: Array, classes: Array) -> Array:
     ranking = jnp.argsort(classes)
     return ranking[jnp.searchsorted(classes[ranking], y)]

@@ -1,1 +1,1 @@
-"""The coordinates in which a fit is solved: centred, whitened, or in the span of the rows."""
+"""The coordinates in which a fit is solved: centred, whitened, or in the row space."""

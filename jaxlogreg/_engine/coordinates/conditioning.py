@@ -1,6 +1,6 @@
 """Choose the solver's coordinates, and find the aliased columns.
 
-These functions run on NumPy arrays in an ordinary call, and on tracers under a transform.
+These functions run on NumPy arrays in an eager call, and on tracers under a transform.
 """
 
 from collections.abc import Callable

@@ -69,7 +69,7 @@ def _gram(Z: Array, c: Array) -> Array:
 
 
 @_gram.def_vmap
-def _(lanes: int, batched: list[bool], Z: Array, c: Array) -> tuple[Array, bool]:
+def _(size: int, batched: list[bool], Z: Array, c: Array) -> tuple[Array, bool]:
     if batched[0]:
         return matmul(Z.mT * (c[:, None] if batched[1] else c[None, None]), Z), True
     return _grams(Z, c), True
@@ -77,10 +77,10 @@ def _(lanes: int, batched: list[bool], Z: Array, c: Array) -> tuple[Array, bool]
 
 @custom_vmap
 def _grams(Z: Array, c: Array) -> Array:
-    """Return every lane's Gram matrix, as one product of c with the rows' outer products."""
-    (n, p), lanes = Z.shape, len(c)
-    if lanes < p // 4:
-        return jax.lax.map(lambda lane: _gram(Z, lane), c)
+    """Return every member's Gram matrix, as one product of c with the rows' outer products."""
+    (n, p), n_members = Z.shape, len(c)
+    if n_members < p // 4:
+        return jax.lax.map(lambda member: _gram(Z, member), c)
     left, right = np.triu_indices(p)
     size = min(max(BLOCK_ENTRIES // len(left), 16), n)
 
@@ -100,9 +100,9 @@ def _grams(Z: Array, c: Array) -> Array:
 
 
 @_grams.def_vmap
-def _(lanes: int, batched: list[bool], Z: Array, c: Array) -> tuple[Array, bool]:
+def _(size: int, batched: list[bool], Z: Array, c: Array) -> tuple[Array, bool]:
     if batched[0]:
-        c = c if batched[1] else jnp.broadcast_to(c, (lanes, *c.shape))
+        c = c if batched[1] else jnp.broadcast_to(c, (size, *c.shape))
         return jax.lax.map(lambda pair: _grams(*pair), (Z, c)), True
     grams = _grams(Z, c.reshape(-1, len(Z)))
-    return grams.reshape(lanes, -1, *grams.shape[1:]), True
+    return grams.reshape(size, -1, *grams.shape[1:]), True

@@ -1,4 +1,4 @@
-"""Coordinates in the span of the rows, for a table that has fewer rows than columns."""
+"""Coordinates in the row space, for a table that has fewer rows than columns."""
 
 from typing import NamedTuple
 

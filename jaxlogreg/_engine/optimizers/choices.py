@@ -78,7 +78,7 @@ class Optax:
 
     @property
     def is_literal(self) -> bool:
-        """Whether no column is held at 0 for being aliased, and no class's share is levelled."""
+        """Whether neither an aliased column nor any sum over the classes is held at 0."""
         return self.raw and bool(self.mean)
 
     @property

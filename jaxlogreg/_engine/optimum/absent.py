@@ -1,6 +1,6 @@
 """Classes that have no weight. Their optimum is a probability of 0, at an intercept of -inf.
 
-So an ordinary call leaves them out, and they are put back into its estimates. Under a transform,
+So an eager call leaves them out, and they are put back into its estimates. Under a transform,
 where shapes are fixed, the likelihood is told to pass over them.
 """
 

@@ -61,7 +61,7 @@ def in_float64(values: Any) -> Any:
 class Space:
     """Coordinates in which the prior is flat on the first few, and a unit ridge on the others.
 
-    If the penalised columns outnumber the rows, only the rows' span has coordinates. Outside it
+    If the penalised columns outnumber the rows, only the row space has coordinates. Outside it
     the data say nothing, and the prior stands.
 
     Args:

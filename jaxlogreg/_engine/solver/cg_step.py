@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, clip, namespace
 from jaxlogreg._engine.curvature import active_set
 from jaxlogreg._engine.curvature.conjugate import MOST_PRODUCTS, Linear, conjugate_gradients
 from jaxlogreg._engine.curvature.preconditioner import Preconditioner
@@ -23,7 +23,7 @@ ROUGH_DECREMENT = 1e-10  # About as near as float32 can tell that it has come.
 TRUSTED = 0.02  # A whole Hessian is trusted again if its step left this share of the decrement.
 MOST_UNDERESTIMATE = 1e4
 CUT_SHORT = 0.5  # A step that leaves more of the residual has been stopped by the penalty's kinks.
-MOST_CAUTION = 16
+MOST_DAMPING = 16
 MOST_GUESSES = 50  # At the free set, in one step.
 
 
@@ -58,14 +58,14 @@ class Last(NamedTuple):
         underestimate: How many times that the step itself found the decrement to be.
         logit_change: The most that it changed a logit; infinite if that was not measured.
         near_steps: How many steps have been taken near the optimum.
-        caution: What multiplies the damping of the next nonsmooth step.
+        damping: What multiplies the usual damping of the next nonsmooth step.
     """
 
     decrement: Array
     underestimate: Array
     logit_change: Array
     near_steps: Array
-    caution: Array
+    damping: Array
 
     @classmethod
     def none(cls, value: Array) -> "Last":
@@ -74,10 +74,10 @@ class Last(NamedTuple):
 
     def after(self, model: QuadraticModel, step: "Step", change: Array, is_near: Flag) -> "Last":
         xp = namespace(step.decrement)
-        underestimate = xp.clip(step.decrement / model.decrement, 1, MOST_UNDERESTIMATE)
-        caution = xp.where(step.left > CUT_SHORT, WARIER * self.caution, BOLDER * self.caution)
-        caution = xp.clip(caution, 1, MOST_CAUTION)
-        return Last(model.decrement, underestimate, change, self.near_steps + is_near, caution)
+        underestimate = clip(step.decrement / model.decrement, 1, MOST_UNDERESTIMATE)
+        damping = xp.where(step.left > CUT_SHORT, WARIER * self.damping, BOLDER * self.damping)
+        damping = clip(damping, 1, MOST_DAMPING)
+        return Last(model.decrement, underestimate, change, self.near_steps + is_near, damping)
 
 
 class Forcing(NamedTuple):
@@ -161,10 +161,10 @@ def forcing(
     is_close &= (last.near_steps > 0) | passes.objective.unpenalised[..., 1:].any()
     # The next gradient will not be quite what the model says, so aim a little beyond.
     enough = xp.maximum(0.25 / excess, passes.is_rough * ROUGH_DECREMENT / 4 / decrement)
-    eta = xp.clip(care * xp.minimum(xp.maximum(decrement**0.6, enough), ETA_MAX), ETA_MIN, None)
+    eta = xp.maximum(care * clip(decrement**0.6, enough, ETA_MAX), ETA_MIN)
     # A free set may be flat. The damping fades as the optimum nears. In a step that may end the
     # fit it would hide a long way to go, and so is next to none.
-    damping = care * last.caution * xp.clip(decrement, 1e-24, 1e-4) ** 0.5
+    damping = care * last.damping * clip(decrement, 1e-24, 1e-4) ** 0.5
     return Forcing(
         eta=xp.where(is_close, ETA_MIN, eta),
         most_products=xp.where(is_close.any(), MOST_PRODUCTS, work.most_products),

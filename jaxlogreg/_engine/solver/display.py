@@ -1,6 +1,7 @@
 """What a long fit shows: its progress on a terminal, and anywhere a warning of minutes ahead."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,5 +63,13 @@ def warn_if_slow(seconds: float, n_coefficients: int) -> None:
             f"{n_coefficients:,} coefficients to show whether an optimum exists. A penalty such as "
             "l2=1.0 would make it quick.",
             SlowFitWarning,
-            stacklevel=2,
+            stacklevel=_depth_of_caller(),
         )
+
+
+def _depth_of_caller() -> int:
+    """Return the `stacklevel` of the code that called this package."""
+    names = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    ]
+    return 2 + max(k for k, name in enumerate(names) if name.startswith("jaxlogreg."))

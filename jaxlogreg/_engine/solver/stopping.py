@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace, when
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, clip, namespace, when
 from jaxlogreg._engine.curvature.preconditioner import FLATTEST
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.solver import cholesky_step
@@ -86,7 +86,7 @@ def before_cg_step(
     by_hessian = has_hessian & model.preconditioner.is_regular
 
     # A last step from a whole Hessian is free, and gains what the one before it did.
-    gain = xp.clip(last.decrement / model.decrement / 3, 1, MOST_GAIN) if has_hessian else 1
+    gain = clip(last.decrement / model.decrement / 3, 1, MOST_GAIN) if has_hessian else 1
     excess = estimate / xp.where(by_hessian, gain, 0.25).astype(estimate.dtype)
     needs_certificate = is_penalised & ~by_hessian & (model.decrement < STALE)
     if xp is not np or needs_certificate.any():

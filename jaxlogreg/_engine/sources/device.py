@@ -14,8 +14,9 @@ from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxlogreg._common.arrays import Array, DType, PyTree, Tree, compiled, has_tracer, to_host
+from jaxlogreg._common.arrays import Array, DType, PyTree, Tree, has_tracer, to_host
 from jaxlogreg._common.batching import pooled, vmapped
+from jaxlogreg._common.programs import compiled
 from jaxlogreg._common.pytrees import STATIC
 from jaxlogreg._engine.likelihoods.likelihood import Likelihood, RowHessians
 from jaxlogreg._engine.objective.basis import Basis
@@ -60,9 +61,8 @@ class Device(Resident):
     def traits(self) -> Traits:  # type: ignore[override]
         return Traits(compiled=True, divided=self.mesh is not None, narrow=self._is_narrow)
 
-    @compiled()
     def sum(self, query: Query[Answer]) -> Answer:
-        return self._reduced(Device._sum, query)
+        return to_host(self._total(query))
 
     def sum_at_once(self, query: Query[Answer]) -> Answer:
         """As `sum`, in one block. Its derivative in X then costs one pass, not one a block."""
@@ -77,18 +77,11 @@ class Device(Resident):
         rows: Any = CurvedRows(self.rows.X, hessians)
         return to_host(total), dataclasses.replace(self, rows=rows)
 
-    @compiled()
     def totals(self, likelihood: Likelihood) -> Totals:
-        return Totals.of(likelihood, self.rows)
+        return to_host(_totals(likelihood, self.rows))
 
-    @compiled()
     def pilot(self) -> Rows:
-        def local(shard: Device, _: None) -> Rows:
-            active = pooled(shard.rows.X, shard.rows.weight) > 0
-            count = min(PILOT // self._n_shards + 1, 2 * len(active))
-            return shard.rows.take(scattered(active, count))
-
-        return self._on_shards(local, None, PartitionSpec(self.axes))
+        return to_host(self._pilot())
 
     def sample(self, size: int, metric: Basis) -> "Device":
         """Under a trace nothing can be raised, and the weights are NaN if X is not finite."""
@@ -106,7 +99,20 @@ class Device(Resident):
         if not has_tracer(is_finite := self.is_finite()) and not is_finite:
             require_finite_rows("X", (rows.X for rows in self.chunks()), None)
 
-    @jax.jit
+    @compiled
+    def _total(self, query: Query[Answer]) -> Answer:
+        return self._reduced(lambda shard, query: shard._pass(_total, query)[0], query)
+
+    @compiled
+    def _pilot(self) -> Rows:
+        def local(shard: Device, _: None) -> Rows:
+            active = pooled(shard.rows.X, shard.rows.weight) > 0
+            count = min(PILOT // self._n_shards + 1, 2 * len(active))
+            return shard.rows.take(scattered(active, count))
+
+        return self._on_shards(local, None, PartitionSpec(self.axes))
+
+    @compiled
     def _expanded(self, query: Gradient) -> tuple[Derivatives, RowHessians]:
         def local(shard: Device, query: Gradient) -> tuple[Derivatives, RowHessians]:
             total, hessians = shard._pass(_expanded, query)
@@ -114,7 +120,7 @@ class Device(Resident):
 
         return self._on_shards(local, query, (PartitionSpec(), PartitionSpec(self.axes)))
 
-    @functools.partial(jax.jit, static_argnames="size")
+    @functools.partial(compiled, static=(1,))
     def _sample(self, size: int, metric: Basis) -> tuple[Rows, Array]:
         def local(shard: Device, metric: Basis) -> tuple[Rows, Array]:
             reader = dataclasses.replace(shard, dtype=np.float32) if shard.traits.narrow else shard
@@ -185,9 +191,6 @@ class Device(Resident):
 
         return jax.tree.map(cut, self.rows)
 
-    def _sum(self, query: Query[Answer]) -> Answer:
-        return self._pass(_total, query)[0]
-
     def _pass(self, answer: "_OfBlock", query: Query) -> tuple[PyTree, PyTree]:
         """Return the total, and the entries for each row, that `answer` gives."""
         if self.platform == "cpu" or not query.is_thin:
@@ -199,7 +202,7 @@ class Device(Resident):
             return answer(query, source._design(query, source.rows), source.rows, True)
 
         @at_once.def_vmap
-        def _(lanes: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        def _(size: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
             return vmapped(
                 lambda source, query: source._in_blocks(answer, query), batched, arguments
             )
@@ -216,7 +219,7 @@ class Device(Resident):
             return answer(query, self._design(query, self.rows), self.rows, True)
         if (
             query.is_linear and query.basis.row_whitening is not None
-        ):  # Mix once, not in each block.
+        ):  # Whiten once, for all blocks.
             total, entries = self._in_blocks(answer, query.unwhitened())
             return query.whitened(total), entries
         count = -(-n // size)
@@ -269,6 +272,8 @@ class Device(Resident):
             return unflatten(lax.psum(flat, self.axes))
         return functools.reduce(query.merge, map(unflatten, lax.all_gather(flat, self.axes)))
 
+
+_totals = compiled(Totals.of)
 
 _OfBlock = Callable[[Any, Design, Rows, Array | bool], tuple[PyTree, PyTree]]
 """Takes a query, some rows, and which of them count. Returns a total, and an entry for each row."""

@@ -18,7 +18,7 @@ from jaxlogreg._engine.sources.device import Device, row_shards
 
 # A fit reads X about 8 times and a transfer once, but a GPU also compiles its own programs.
 LEAST_BYTES = 2**25
-# Under a transform a table of this size is one block, since lanes make each product a large one.
+# Under a transform a table of this size is one block, since members make each product a large one.
 SMALL_UNDER_TRANSFORM = 2**25
 BY_COLUMNS = "X is split by columns. Shard it by rows alone, as PartitionSpec(axis, None)."
 

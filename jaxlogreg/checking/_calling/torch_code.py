@@ -70,6 +70,8 @@ def as_tensors(tree: Any, requires_grad: bool = False) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf
+        if isinstance(leaf, np.matrix):  # Its `*` is another product.
+            raise TypeError("A matrix is no Tensor.")
         tensor = sys.modules["torch"].from_numpy(np.array(leaf))
         return tensor.requires_grad_() if requires_grad and leaf.dtype.kind == "f" else tensor
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._common.arrays import QUICK_COMPILE, Array
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.programs import QUICK_COMPILE
 from jaxlogreg.checking._evidence.layout import ParameterLayout
 from jaxlogreg.checking._evidence.probes import Probe
 

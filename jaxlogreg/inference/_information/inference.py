@@ -9,7 +9,7 @@ from scipy import special
 
 from jaxlogreg._common.precision import on_cpu
 from jaxlogreg._engine.policy import LARGE_FACTOR
-from jaxlogreg.fitting._ordinary import solving
+from jaxlogreg.fitting._eager import solving
 from jaxlogreg.inference._information import covariance
 from jaxlogreg.inference._information.aliases import Aliases
 from jaxlogreg.inference._information.method import Method

@@ -1,4 +1,4 @@
-"""An ordinary call of `fit`: float64, and an exception for whatever has no answer."""
+"""An eager call of `fit`: float64, and an exception for whatever has no answer."""
 
 import contextlib
 from collections.abc import Iterator
@@ -117,7 +117,7 @@ def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
 def solution(problem: Problem, end: Outcome) -> Solution:
     objective, progress = end.task.objective, end.progress
     status, history = Status(int(progress.status)), progress.history
-    with solving():
+    with solving(threads_in_blas=True):
         point = np.where(objective.free, progress.point, 0)
         nll = progress.value - objective.penalty(point)
         # Far from the optimum, the objective less the penalty may have no digits left.

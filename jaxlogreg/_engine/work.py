@@ -24,7 +24,6 @@ MOST_DRAWN = 2**22  # Entries of X that are copied for a Gram matrix, unless it 
 MOST_TO_APPLY = 4  # Products that applying a preconditioner may add to each.
 LEAST_ROWS, ENOUGH_ROWS = 4, 100  # For each column of a Gram matrix.
 FIRST_PRODUCTS = 10
-RENEWAL = 2  # The same one again gains less, and waits until the steps have cost this multiple.
 STALE = 1e-3  # Curvature that was found at a larger Newton decrement has changed since.
 
 Count = Scalar | float
@@ -69,8 +68,7 @@ class Work(NamedTuple):
         last = self.specification
         is_better = specification.kind != last.kind or specification.rows > 3 * last.rows
         has_changed = (self.built_at > STALE) | plan.request.is_nonsmooth
-        multiple = 1 if is_better or plan.request.transformed else RENEWAL
-        repays = (self.since >= multiple * specification.cost) & (has_changed | is_better)
+        repays = (self.since >= specification.cost) & (has_changed | is_better)
         return repays | (self.since == math.inf)
 
     def is_exhausted(self, plan: Plan) -> Flag | bool:
@@ -81,11 +79,14 @@ class Work(NamedTuple):
         return seconds > NEWTON_STEPS * plan.shape.cholesky_step()
 
 
-def due(plan: Plan, work: Work, free_set: Array, decrement: Count) -> Specification | None:
-    """Return the preconditioner to build now, if any."""
+def due(
+    plan: Plan, work: Work, free_set: Array, decrement: Count, is_last_step: bool = False
+) -> Specification | None:
+    """Return the preconditioner to build now, if any. No last step can repay one."""
     has_whole = work.specification.kind == "whole"
     must_prove = plan.needs_hessian and not has_whole and decrement < STALE**2
-    if not must_prove and work.since < work.specification.cost / 2:  # None has become cheap enough.
+    may_repay = work.since >= work.specification.cost / 2 and not is_last_step
+    if not (must_prove or may_repay or work.since == math.inf):
         return None
     wants_whole = plan.needs_hessian and bool(has_whole or decrement < STALE)
     best = _best(plan, work, free_set, wants_whole)

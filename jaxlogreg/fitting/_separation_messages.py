@@ -13,6 +13,8 @@ from jaxlogreg.errors import Fault, SeparationError
 
 MOST_CULPRITS = 3
 MANY = 5  # Columns that give the outcome away are then no mistake, but the nature of the data.
+WEAK = 3  # The rank of a column that still leaves many classes open.
+FEATURES = 100  # A table of so many columns holds features, and its labels are no counts.
 MOST_CATEGORIES = 5  # An outcome with more whole numbers than this is more often a count.
 
 
@@ -72,8 +74,11 @@ def separation_error(
         f"{' '.join(culprits)} The {len(classes)} classes are separated, so the estimate is "
         f"infinite for {listed(names)}"
     )
-    blamed_first = guilty if len({suspect.name for suspect in guilty}) <= MANY else []
-    python, shell = (_remedy(classes, blamed_first, firth_works, shell) for shell in (False, True))
+    is_plain = ranked and ranked[0][0] < WEAK and len({suspect.name for suspect in guilty}) <= MANY
+    blamed_first = guilty if is_plain else []
+    may_count = len(classes) > 2 and classes.dtype.kind in "iuf" and len(columns.names) < FEATURES
+    n_counts = len(classes) if may_count else 0
+    python, shell = (_remedy(n_counts, blamed_first, firth_works, shell) for shell in (False, True))
     return SeparationError(names, Fault(problem, python, shell_remedy=shell), not blamed_first)
 
 
@@ -124,7 +129,7 @@ def _finding(
             ("above", high > below[cut]) if below[cut] == low.min() else ("below", low < below[cut])
         )
         only = [label for label, is_beyond in zip(classes, beyond, strict=True) if is_beyond]
-        return rank, (
+        return WEAK if len(only) > MANY else rank, (
             f"Column {suspect.name!r} gives the outcome away: it is {side} {below[cut]:g} only in "
             f"class {listed(only, 3)}."
         )
@@ -145,7 +150,8 @@ def _finding(
     )
 
 
-def _remedy(classes: np.ndarray, guilty: list[Suspect], firth_works: bool, shell: bool) -> str:
+def _remedy(n_counts: int, guilty: list[Suspect], firth_works: bool, shell: bool) -> str:
+    """`n_counts` is the number of classes if they may really be counts, and otherwise 0."""
     firth, ridge = ("--firth", "--l2 1") if shell else ("firth=True", "l2=1.0")
     if not guilty:
         remedy = f"Pass {ridge}{f', or {firth},' if firth_works else ''} for finite estimates."
@@ -154,12 +160,12 @@ def _remedy(classes: np.ndarray, guilty: list[Suspect], firth_works: bool, shell
         remedy += " Or leave out such a column" + (" with --exclude" if shell else "")
         has_levels = any(suspect.level is not None for suspect in guilty)
         remedy += ", or merge such a level with another." if has_levels else "."
-    if len(classes) > 2 and classes.dtype.kind in "iuf":
+    if n_counts:
         weights = "--weights" if shell else "sample_weight"
         question = (
-            f"Are the {len(classes)} classes really counts? If so, give successes / trials as the "
+            f"Are the {n_counts} classes really counts? If so, give successes / trials as the "
             f"outcome, and the trials as {weights}."
         )
-        is_likely = guilty and len(classes) > MOST_CATEGORIES
+        is_likely = guilty and n_counts > MOST_CATEGORIES
         return f"{question} {remedy}" if is_likely else f"{remedy} {question}"
     return remedy

@@ -43,6 +43,13 @@ def test_a_preconditioner_is_built_only_where_it_repays():
     assert (passes(easy) < 25, passes(hard) < 120) == (True, True)
 
 
+def test_none_is_built_for_a_last_step():
+    shape, counter = Shape(20_000, 2000, 1), work.Work(policy.Specification("diagonal"), 60, 60)
+    plan, free_set = policy.choose(shape, Traits(), policy.Request()), np.ones(2001, bool)
+    assert work.due(plan, counter, free_set, 1e-17).kind == "whole"
+    assert work.due(plan, counter, free_set, 1e-17, is_last_step=True) is None
+
+
 def test_one_more_row_changes_the_work_little():
     X, y = classes_sample(1001, 4000, 2)
     fewer, more = (passes(jlr.fit(X[:n], y[:n], l2=1)) for n in (1000, 1001))

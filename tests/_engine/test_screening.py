@@ -136,3 +136,10 @@ def test_a_fit_with_minutes_ahead_warns_once_unless_it_has_a_penalty(monkeypatch
     assert [warning.category for warning in caught] == [jlr.SlowFitWarning]
     assert "l2=1.0 would make it quick" in str(caught[0].message)
     assert caught[0].filename == __file__
+
+
+def test_a_column_that_rules_out_one_class_of_many_does_not_lead(only_screened):
+    X, y = classes_sample(600, 4, 8)
+    X[:, 0] = (np.arange(600) % 9 == 0) & (y != 3)
+    with pytest.raises(jlr.SeparationError, match=r"^Pass l2=.*'x0'"):
+        jlr.fit(X, y)

@@ -174,6 +174,13 @@ def forcing(
     )
 
 
+def may_be_last(passes: Passes, model: QuadraticModel, excess: Array, last: Last) -> bool:
+    """Return whether one more step that gains as much as the last will end an eager run."""
+    if passes.is_rough:
+        excess = np.minimum(excess, model.decrement / ROUGH_DECREMENT)
+    return bool((last.decrement > np.maximum(excess, 10) * model.decrement).all())
+
+
 def solved(passes: Passes, at: Iterate, model: QuadraticModel, forcing: Forcing) -> Step:
     """Return the step by conjugate gradients, within an active-set method if it needs one."""
     objective, batch = passes.objective, passes.objective.batch

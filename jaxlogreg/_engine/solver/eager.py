@@ -55,9 +55,12 @@ def newton_cg(passes: Passes, start: Progress, limit: int) -> Progress:
             continue
 
         work = work.outdated() if test.is_stale and work.since else work
-        better = cost_rule.due(passes.plan, work, model.free_set, model.decrement.max())
-        if better is not None:
-            members.precondition(better, model.decrement.max())
+        decrement, is_last = (
+            model.decrement.max(),
+            cg_step.may_be_last(passes, model, test.excess, last),
+        )
+        if better := cost_rule.due(passes.plan, work, model.free_set, decrement, is_last):
+            members.precondition(better, decrement)
             continue
 
         forcing = cg_step.forcing(passes, model, test.excess, last, work)

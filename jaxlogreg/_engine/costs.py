@@ -10,6 +10,8 @@ CALLS = 60e-6  # The few dozen calls of NumPy that any pass makes.
 FLOP = 1e-11  # In a matrix product. Reading an entry for a vector takes as long as 32.
 LAPACK_FLOP = 3e-11
 ENTRY = 1e-9  # Of an array that is written and read again.
+PROGRAMS = 3e-8  # The linear programs of separation, over the cube of the coefficients.
+SEPARATED_STEPS = 30  # That Newton's method takes to show that it is running away.
 
 
 class Shape(NamedTuple):
@@ -51,6 +53,11 @@ class Shape(NamedTuple):
         return (
             2.5 * (self.gram(self.n_rows, self.n_logits) + factor(self.size)) + 2 * self.product()
         )
+
+    def examination(self) -> float:
+        """Return the cost of finding separation by Newton-Cholesky and linear programs."""
+        factoring = 6 * self.n_rows * self.n_logits * self.size**2 * LAPACK_FLOP
+        return SEPARATED_STEPS * self.cholesky_step() + factoring + PROGRAMS * self.size**3
 
     def row_space(self) -> float:
         """Return the cost of an orthonormal basis of the rows, in float64."""

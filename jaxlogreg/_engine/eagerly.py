@@ -16,7 +16,7 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: int) -> Progress
         return progress
     if plan.starts_on_sample:
         progress = progress._replace(point=_from_sample(plan, task, progress.point))
-    if limit == NO_LIMIT and screening.repays(plan, task):
+    if screening.repays(plan, task):
         progress = screening.screened(plan, task, progress)
         if progress.status == Status.SEPARATED:
             return progress

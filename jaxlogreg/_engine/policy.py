@@ -212,8 +212,10 @@ class Plan(NamedTuple):
 
     def seconds_of(self, stage: Stage) -> float:
         """Return about how long a stage that needs the whole Hessian will take."""
-        if stage == "cholesky":
+        if stage == "cholesky" and self.is_cholesky:
             return NEWTON_STEPS * self.shape.cholesky_step()
+        if stage == "cholesky":  # Newton-CG has failed, as it does on separated classes.
+            return self.shape.examination()
         whole = self.specification("whole", self.rows_at_hand, self.shape.n_columns + 1)
         return HESSIANS * whole.cost * self.shape.product()
 

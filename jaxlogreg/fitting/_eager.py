@@ -16,7 +16,7 @@ from jaxlogreg._engine.penalties.penalty import Box, Penalty
 from jaxlogreg._engine.policy import LARGE_FACTOR, NEWTON_STEPS, Plan
 from jaxlogreg._engine.problem import Outcome, Problem, Solution
 from jaxlogreg._engine.run import run
-from jaxlogreg._engine.solver.display import showing
+from jaxlogreg._engine.solver.display import showing, warn_if_slow
 from jaxlogreg._engine.solver.task import RUNNING, is_retryable
 from jaxlogreg._engine.sources.sparse import Sparse
 from jaxlogreg.errors import ConvergenceError, SeparationError, Status
@@ -73,6 +73,8 @@ def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
     while end.progress.status == RUNNING or is_retryable(end.progress.status):
         solved = end.inner or end
         if is_new and can_separate(solved.task.objective):
+            part = plan.shape._replace(n_columns=int(solved.task.objective.unpenalised[1:].sum()))
+            warn_if_slow(part.examination(), part.size)
             infinite: Array = infinite_columns(solved)
             if infinite.any():
                 # Across the row space lie directions that change nothing, so all can take part.

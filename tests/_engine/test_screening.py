@@ -16,7 +16,9 @@ from jaxlogreg.fitting import _eager
 @pytest.fixture
 def screened(monkeypatch):
     """Screen every fit, however small."""
-    monkeypatch.setattr(screening, "QUICK", 0)
+    monkeypatch.setattr(
+        screening, "repays", lambda plan, task: task.objective.unpenalised[1:].any()
+    )
 
 
 @pytest.fixture
@@ -43,6 +45,12 @@ def one_class_apart():
     return X, np.where(is_apart, 3, y)
 
 
+def apart_but_for_a_tie():
+    """One row is there twice, with different labels."""
+    X, y = one_class_apart()
+    return np.r_[X, [[1.0, 1, 0, 0, 0, 0]] * 2] - 0.1, np.r_[y, 0, 3]
+
+
 PLACES = {
     "dense": lambda X, y: (X, y),
     "sparse": lambda X, y: (sparse.csr_array(X), y),
@@ -52,7 +60,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", ["dense", "sparse", "stream", pytest.param("device", marks=slow)])
-@pytest.mark.parametrize("data", [rare_column, all_separated, one_class_apart])
+@pytest.mark.parametrize("data", [rare_column, all_separated, one_class_apart, apart_but_for_a_tie])
 def test_each_kind_is_proved_without_the_linear_programs(only_screened, data, place):
     with pytest.raises(jlr.SeparationError):
         jlr.fit(*PLACES[place](*data()))
@@ -91,6 +99,20 @@ def test_a_fractional_label_keeps_the_optimum_finite(screened, data):
     assert violation(jlr.fit(X, soft), X, soft) < 1e-9
 
 
+@pytest.mark.parametrize("y", [np.full(300, 0.5), np.full((300, 4), 0.25)])
+def test_a_direction_must_raise_some_margin(screened, y):
+    assert not jlr.fit(classes_sample(300, 6)[0], y).coef.any()
+
+
+@pytest.mark.parametrize("options", [{"max_iter": 100}, {"l1": np.eye(7)[6]}, {"l2": np.eye(7)[6]}])
+@pytest.mark.parametrize("data", [rare_column, all_separated, one_class_apart])
+def test_a_limit_or_a_penalty_on_other_columns_does_not_hide_it(only_screened, data, options):
+    X, y = data()
+    with pytest.raises(jlr.SeparationError) as caught:
+        jlr.fit(np.c_[X, np.cos(np.arange(len(y)))], y, **options)
+    assert "max_iter" in options or "x6" not in caught.value.columns
+
+
 def test_a_penalised_column_is_no_direction(screened):
     X, y = rare_column()
     l2 = np.eye(6)[5]
@@ -113,10 +135,10 @@ def test_without_an_intercept_a_column_must_part_the_classes_at_0(screened):
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_screening_leaves_an_optimum_as_it_is(monkeypatch, classes):
+def test_screening_leaves_an_optimum_as_it_is(request, classes):
     X, y = classes_sample(500, 8, classes)
     want = jlr.fit(X, y)
-    monkeypatch.setattr(screening, "QUICK", 0)
+    request.getfixturevalue("screened")
     np.testing.assert_allclose(jlr.fit(X, y).coef, want.coef, atol=1e-8)
 
 

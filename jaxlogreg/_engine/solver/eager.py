@@ -117,7 +117,7 @@ def line_search(
 def _run_stage(plan: Plan, task: Task, stage: Stage, start: Progress, limit: int) -> Progress:
     objective = task.objective
     start = start._replace(point=objective.allowed(start.point))
-    if plan.needs_hessian and plan.request.solver == "auto" and not plan.request.firth:
+    if plan.needs_hessian and not plan.request.firth:
         display.warn_if_slow(plan.seconds_of(stage), plan.shape.size)
     if stage == "cholesky":
         end = newton_cholesky(SecondOrderTask.of(task, plan.by_own_curvature), start, limit)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.custom_batching import custom_vmap
 
 Array: TypeAlias = np.ndarray | jax.Array
 """A tracer counts as a `jax.Array`."""
@@ -74,10 +73,19 @@ def to_host(tree: Tree) -> Tree:
 
 
 def row_sums(matrix: Array) -> Array:
-    """Return the sum of each row, shape (n, 1). NumPy's own sum is slow along a short axis."""
-    if isinstance(matrix, np.ndarray):
-        return matrix @ np.ones((matrix.shape[1], 1), matrix.dtype)
-    return matrix.sum(axis=1, keepdims=True)
+    """Return the sum of each row, shape (n, 1).
+
+    NumPy's own sum is slow along a short axis. Under `vmap`, jaxlib 0.10.2 gets a sum wrong on the
+    CPU if it can fuse it with two uses of an array that the batch shares.
+    """
+    return matmul(matrix, np.ones((matrix.shape[1], 1), matrix.dtype))
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Return each row's value, to broadcast against a matrix. Its transpose is `row_sums`."""
+    if isinstance(values, np.ndarray):
+        return values[:, None]
+    return matmul(values[:, None], np.ones((1, like.shape[1]), values.dtype))
 
 
 def column_sums(values: Array) -> Array:
@@ -101,7 +109,7 @@ def weighted(weight: Array, values: Array) -> Array:
     """Return each row's values times its weight, or the very same array if there are no weights."""
     if is_constant(weight, 1):
         return values
-    return values * (weight if weight.ndim == values.ndim else weight[:, None])
+    return values * (weight if weight.ndim == values.ndim else per_row(weight, values))
 
 
 def cast(tree: Tree, dtype: DType) -> Tree:
@@ -140,55 +148,6 @@ def assigned(array: Array, index: Array | int | tuple[Array, ...], values: Array
     return array
 
 
-def select(condition: Flag | bool, if_true: Tree, if_false: Tree) -> Tree:
-    if not isinstance(condition, Tracer):
-        return if_true if condition else if_false
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def when(condition: Flag | bool, work: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """As `lax.cond`, which under `vmap` would copy X for every member if the work reads it."""
-    if not isinstance(condition, Tracer):
-        return work() if condition else otherwise
-    done = jax.lax.cond(_in_any_member(condition), work, lambda: otherwise)
-    return _in_own_member(condition, done, otherwise)
-
-
-@custom_vmap
-def _in_any_member(condition: Array) -> Array:
-    return condition
-
-
-@_in_any_member.def_vmap
-def _(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return _in_any_member(condition.any(axis=0)), False
-
-
-@custom_vmap
-def _in_own_member(condition: Array, done: Tree, otherwise: Tree) -> Tree:
-    return done
-
-
-@_in_own_member.def_vmap
-def _(size: int, batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
-    if not batched[0]:
-        return _in_own_member(*arguments), batched[1]
-    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-    result = jax.vmap(select, axes)(*arguments)
-    return result, jax.tree.map(lambda _: True, result)
-
-
-def while_loop(goes_on: Callable[[Tree], Flag], step: Callable[[Tree], Tree], value: Tree) -> Tree:
-    if has_tracer(*value) if isinstance(value, tuple) else has_tracer(value):
-        return jax.lax.while_loop(goes_on, step, value)
-    while goes_on(value):
-        value = step(value)
-    return value
-
-
-def fori_loop(count: int, step: Callable[[Array | int, Tree], Tree], value: Tree) -> Tree:
-    if has_tracer(value):
-        return jax.lax.fori_loop(0, count, step, value)
-    for index in range(count):
-        value = step(index, value)
-    return value
+def padded(rows: Array, last: Scalar | int) -> Array:
+    """Return a traced record whose row `last` is repeated in all that follow."""
+    return jnp.asarray(rows)[jnp.minimum(np.arange(len(rows)), last)]

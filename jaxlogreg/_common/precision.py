@@ -28,8 +28,21 @@ def is_traced(*trees: object) -> bool:
 
 @contextmanager
 def usual_promotion() -> Iterator[None]:
-    """Set JAX's strict promotion aside for this thread, since our formulas are also NumPy's."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    """Set aside, for this thread, JAX's strict promotion and `disable_jit`.
+
+    Our formulas are also NumPy's, and take any array that is not traced to be one of NumPy's.
+    """
+    ranks, types = jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard")
+    with ranks, types, jax.disable_jit(False):
+        yield
+
+
+@contextmanager
+def automatic_axes() -> Iterator[None]:
+    """Trace the caller's function as a fit's own operations are: with no explicit axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    types = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(types)):
         yield
 
 

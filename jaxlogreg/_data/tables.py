@@ -6,6 +6,7 @@ Fits, predictions, summaries and plots all read it here, and so does each batch 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, has_tracer
@@ -160,7 +161,9 @@ def _formula_text(y: object, frame: Frame | None, how: Reading) -> str | None:
 def _of_matrix(X: Array, given: PerRow, how: Reading) -> Table:
     (n_rows, width), drops = X.shape, how.missing == "drop"
     may_stay = how.may_stay and not drops and placement.stays_on_device(X)
-    vectors, kept = per_row.read(given, n_rows, may_stay=may_stay), np.ones(n_rows, bool)
+    vectors = per_row.read(given, n_rows, may_stay=may_stay)
+    # `jax.export` may leave the number of rows open. One row's weight and offset then serve all.
+    kept = np.ones(1 if jax.export.is_symbolic_dim(n_rows) else n_rows, bool)
     if drops:
         has_nan, is_finite = missing.in_matrix(X)
         kept = ~(has_nan | missing.in_vectors(vectors, n_rows))

@@ -32,6 +32,7 @@ FEW_COLUMNS = 200  # A working set would soon hold them all.
 ROWS_PER_PARAMETER = 40  # A Hessian of so many is within about a third of the table's.
 LEAST_SAMPLE = 2048
 ROUGH_TOL = 1e-5  # The optimum of a sample, or of too few columns, is further off than this.
+SAMPLE_STEPS = 12  # A sample can be separated when the table is not, and then they must end.
 LARGE_FACTOR = 2000  # Factoring a Hessian of more parameters than this needs BLAS's own threads.
 MOSTLY_FULL = 0.25  # Then a dense copy takes about as much room as a sparse fit's own copies.
 
@@ -292,8 +293,8 @@ def on_sample(plan: Plan, n_rows: int) -> Plan:
     """Return the plan that finds a start from the sample."""
     request = plan.request._replace(solver="auto", has_limit=False)
     own = plan._replace(request=request, traits=plan.traits._replace(resident=True))
-    # A sample can be separated when the table is not, and then the steps must be cut short.
-    return within(own, plan.shape._replace(n_rows=n_rows), is_rough=True)._replace(steps=12)
+    own = within(own, plan.shape._replace(n_rows=n_rows), is_rough=True)
+    return own._replace(steps=SAMPLE_STEPS)
 
 
 def without_hessian(plan: Plan) -> Plan:

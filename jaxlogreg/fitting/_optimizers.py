@@ -10,15 +10,8 @@ from typing import NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jaxlogreg._common.arrays import (
-    Array,
-    Scalar,
-    has_tracer,
-    matmul,
-    namespace,
-    select,
-    to_host,
-)
+from jaxlogreg._common.arrays import Array, Scalar, has_tracer, matmul, namespace, to_host
+from jaxlogreg._common.control import select
 from jaxlogreg._common.linalg import cholesky, triangular_solve
 from jaxlogreg._engine.coordinates.preprocessing import preprocessed
 from jaxlogreg._engine.objective.basis import Basis
@@ -46,7 +39,7 @@ SLICE_ENTRIES = 10**9  # A compiled loop ignores Ctrl-C, so it comes back after 
 class View(NamedTuple):
     """The objective in the optimizer's coordinates.
 
-    Any mixing is applied to the point and not to the rows, so that a step costs one plain pass.
+    Any whitening is applied to the point and not to the rows, so that a step costs one plain pass.
     """
 
     objective: Objective
@@ -249,5 +242,5 @@ def _loop(
 @jax.jit
 def _slice(solver: Solver, view: View, state: State, limit: Scalar | int) -> tuple[State, Array]:
     """Return the state at step `limit`, and the objective after each new step."""
-    empty = jax.numpy.full(HISTORY, np.nan, state.value.dtype)
+    empty = jax.numpy.zeros(HISTORY, state.value.dtype)
     return iterate(solver, view.evaluate, state, empty, limit, first=state.n_iter + 1)

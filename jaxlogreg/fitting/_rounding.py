@@ -72,4 +72,5 @@ def _sample(outcome: Outcome) -> Rows:
 
 
 def _is_exact(values: Array) -> Array:
-    return (values == jnp.round(values)) & (jnp.abs(values) < EXACT_INTEGERS)
+    sizes = jnp.abs(values).astype(np.float32)  # The limit is beyond float16's range.
+    return (sizes == jnp.round(sizes)) & (sizes < EXACT_INTEGERS)

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, when
+from jaxlogreg._common.arrays import Array
+from jaxlogreg._common.control import fori_loop, when
 from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.query import AtPoint
 from jaxlogreg._engine.objective.rows import Rows
+from jaxlogreg._engine.optimum.sensitivity import inverse_hessian, moving
 from jaxlogreg._engine.optimum.separation import can_separate
 from jaxlogreg._engine.policy import Plan
 from jaxlogreg._engine.problem import Outcome, Problem
@@ -18,6 +20,8 @@ from jaxlogreg._engine.solver.task import RUNNING
 from jaxlogreg._engine.sources.device import Device
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting._rounding import rounding_matters
+
+INVERSE_STEPS = 4  # Each shrinks any other direction a hundredfold or more.
 
 
 def of_inputs(plan: Plan, problem: Problem, source: Device) -> Array:
@@ -77,10 +81,39 @@ def verdict(plan: Plan, problem: Problem, outcome: Outcome) -> Outcome:
             ahead = jnp.where(step < 0, nonsmooth.bounds.lower, nonsmooth.bounds.upper)
             is_separated &= ~(jnp.isfinite(ahead) & (jnp.abs(step) > SAFE_CHANGE)).any()
         status = jnp.where(is_separated, np.int32(Status.SEPARATED), status)
+    if problem.likelihood.can_separate and solved.task.objective.only_bounded is not None:
+        is_short = (status == Status.CONVERGED) & _is_short_of_a_bound(plan, solved)
+        status = jnp.where(is_short, np.int32(Status.SINGULAR), status)
     status = jnp.where(problem.fault == RUNNING, status, problem.fault)
     if isinstance(sample := outcome.task.sample, Device):  # Its weights are NaN unless X is finite.
         status = jnp.where(jnp.isnan(sample.rows.weight[0]), np.int32(Status.NOT_FINITE), status)
     return outcome.with_status(status)
+
+
+def _is_short_of_a_bound(plan: Plan, outcome: Outcome) -> Array:
+    """Return whether a separating direction is left, whose gain was lost in rounding.
+
+    It changes some logits and has next to no curvature, so inverse iteration finds it.
+    """
+    task, objective, point = outcome.task, outcome.task.objective, outcome.progress.point
+    inverse, (free_set, _) = inverse_hessian(plan, outcome), moving(objective, point)
+    free_set &= objective.has_no_l1 & (objective.l2 == 0)
+
+    def iterate(_: object, direction: Array) -> Array:
+        moved = free_set * objective.ask(task.source, _GramProduct, direction)
+        direction = free_set * inverse.solve(moved)
+        return direction / (jnp.abs(direction).max() + np.finfo(point.dtype).tiny)
+
+    direction = fori_loop(INVERSE_STEPS, iterate, free_set * point)
+    harms, helps = objective.ask(task.source, _Margins, point, direction)
+    return (harms == 0) & (helps > 0) & jnp.any(free_set, where=objective.only_bounded)
+
+
+class _GramProduct(AtPoint[Array]):
+    """Z' diag(weight) Z times the point."""
+
+    def __call__(self, Z: Design, rows: Rows) -> Array:
+        return Z.transposed(rows.weight * Z.times(self.point))
 
 
 class _Margins(AtPoint[Array]):

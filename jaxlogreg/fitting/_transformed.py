@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxlogreg._common.arrays import padded
+from jaxlogreg._common.control import varying
 from jaxlogreg._common.precision import to_jax
 from jaxlogreg._data.reading import Data
 from jaxlogreg._engine.coordinates.conditioning import rounding
@@ -34,15 +36,17 @@ def solution(plan: Plan, problem: Problem, data: Data, standardize: bool) -> Sol
         name: getattr(problem, name) for name in ("l2", "nonsmooth", "init", "tol", "rounding")
     }
     numbers = jax.tree.map(lambda value: to_jax(value, float), numbers)
-    problem, mesh = problem._replace(**numbers), jax.typeof(source.rows.X).sharding.mesh
-    if not source.axes or not mesh.explicit_axes:
+    problem = problem._replace(**numbers)
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((source, problem))]
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return _solution(plan, problem, source, standardize, may_lack)
 
     def on_automatic_axes(problem: Problem, rows: Rows) -> Solution:
-        inner = dataclasses.replace(source, rows=rows, mesh=jax.sharding.get_abstract_mesh())
+        own = jax.sharding.get_abstract_mesh() if source.axes else None
+        inner = dataclasses.replace(source, rows=rows, mesh=own)
         return _solution(plan, problem, inner, standardize, may_lack)
 
-    # On explicit axes, every gather and product would have to be told how to lay out its result.
+    # On explicit axes, every gather, product and loop would have to be told its layout.
     with jax.sharding.use_abstract_mesh(mesh):
         whole = jax.sharding.auto_axes(on_automatic_axes, out_sharding=PartitionSpec())
         return whole(problem, source.rows)
@@ -52,6 +56,7 @@ def solution(plan: Plan, problem: Problem, data: Data, standardize: bool) -> Sol
 def _solution(
     plan: Plan, live: Problem, live_source: Device, standardize: bool, may_lack: bool
 ) -> Solution:
+    live, live_source = varying((live, live_source))
     live = live._replace(rounding=jnp.maximum(live.rounding, rounding(live.l2.dtype)))
     fault = _statuses.of_inputs(plan, *lax.stop_gradient((live, live_source)))
     if may_lack:
@@ -73,6 +78,7 @@ def _solution(
     else:  # Its last iterate is shown whatever the status, in the coordinates of the plan.
         nll = View(objective, source).over(source, point).value
         usable = (fault == RUNNING) & (status != Status.NOT_FINITE)
+        monitored = jax.tree.map(lambda rows: jnp.where(usable, rows, np.nan), monitored)
         outcome, raw = outcome.inner, objective.to_raw(point)
         objective = outcome.task.objective
         point = objective.projected(objective.from_raw(*raw))
@@ -89,4 +95,6 @@ def _solution(
     if objective.is_present is not None:
         intercept = jnp.where(objective.is_present | ~usable, intercept, -np.inf)
     nll *= unless_failed
-    return Solution(intercept, coef, free, status, nll, end.n_iter, end.history, live.l2, monitored)
+    records = end.history, monitored
+    history, monitored = jax.tree.map(lambda rows: padded(rows, end.n_iter), records)
+    return Solution(intercept, coef, free, status, nll, end.n_iter, history, live.l2, monitored)

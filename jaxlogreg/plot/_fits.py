@@ -29,7 +29,8 @@ def history(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     What an `Optax` monitored is drawn on a second axis.
     """
     require_model(model, "plot.history")
-    ax, values = axes(ax), np.asarray(model.history)
+    n_values = int(model.n_iter) + 1  # A traced fit's records are padded.
+    ax, values = axes(ax), np.asarray(model.history)[:n_values]
     above = values - np.nanmin(values)
     ax.plot(np.where(above > 0, above, np.nan), marker="o" if model.n_iter < 40 else "")
     ax.set(
@@ -41,6 +42,7 @@ def history(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     if model.monitored is not None:
         right, lines = ax.twinx(), {"objective": ax.lines[-1]}
         for k, (key, rows) in enumerate(jax.tree.leaves_with_path(model.monitored), 1):
+            rows = np.asarray(rows)[:n_values]
             label = jax.tree_util.keystr(key, simple=True, separator=".") or "monitored"
             lines[label] = right.plot(np.reshape(rows, (len(rows), -1)), f"C{k}--")[0]
         right.set_ylabel("monitored")

@@ -14,15 +14,13 @@ from jaxlogreg._common.arrays import (
     Flag,
     Scalar,
     absolute,
-    fori_loop,
     identity,
     matmul,
     namespace,
     plus_diagonal,
-    when,
-    while_loop,
 )
 from jaxlogreg._common.batching import one_by_one
+from jaxlogreg._common.control import fori_loop, when, while_loop
 from jaxlogreg._common.linalg import cholesky, triangle, triangular_solve
 from jaxlogreg._engine.objective.basis import Basis
 

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace, select, while_loop
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, namespace
+from jaxlogreg._common.control import select, while_loop
 from jaxlogreg._engine.objective.batch import Batch
 from jaxlogreg._engine.penalties.penalty import Box, Penalty
 

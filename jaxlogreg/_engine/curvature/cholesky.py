@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, absolute, namespace, plus_diagonal, while_loop
+from jaxlogreg._common.arrays import Array, Flag, absolute, namespace, plus_diagonal
 from jaxlogreg._common.batching import one_by_one
+from jaxlogreg._common.control import while_loop
 from jaxlogreg._common.linalg import cholesky, cholesky_solve
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace, while_loop
+from jaxlogreg._common.arrays import Array, Flag, Scalar, namespace
+from jaxlogreg._common.control import while_loop
 from jaxlogreg._engine.objective.batch import Batch
 
 MOST_PRODUCTS = 5000  # Enough for 10 digits at a condition number of 200,000.

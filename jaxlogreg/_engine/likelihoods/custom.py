@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg._common.arrays import Array, DType, Flag, Tree, absolute, has_tracer, namespace
-from jaxlogreg._common.precision import on_cpu
+from jaxlogreg._common.precision import automatic_axes, on_cpu
 from jaxlogreg._common.pytrees import STATIC
 from jaxlogreg._engine.likelihoods.likelihood import DiagonalHessians, Likelihood, Terms
 from jaxlogreg._engine.likelihoods.link import Link
@@ -221,7 +221,7 @@ def _ignores_shift(program: Program, constants: list[Array]) -> bool:
         known = [stand_in(c, size) if has_tracer(c) else c for c in constants]
         return np.asarray(_trial_slopes(Custom(known, program, shape, is_shift_free=False)))
 
-    with jax.core.eval_context():
+    with jax.core.eval_context(), automatic_axes():
         trials = [slopes(size) for size in STAND_IN_SIZES]
     rounding = 100 * np.finfo(trials[0].dtype).eps
     return bool(np.any(trials)) and not any(_heeds_shift(trial, rounding) for trial in trials)

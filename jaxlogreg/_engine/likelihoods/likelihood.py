@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, has_tracer, namespace, weighted
+from jaxlogreg._common.arrays import Array, Flag, has_tracer, namespace, row_sums, weighted
 from jaxlogreg._common.pytrees import Frozen
 from jaxlogreg._engine.likelihoods.link import Link
 
@@ -79,7 +79,7 @@ class SoftmaxHessians(NamedTuple):
 
 
 def _row_dots(a: Array, b: Array) -> Array:
-    return (a * b).sum(axis=1) if has_tracer(a, b) else np.einsum("ik,ik->i", a, b)
+    return row_sums(a * b)[:, 0] if has_tracer(a, b) else np.einsum("ik,ik->i", a, b)
 
 
 class Terms(NamedTuple):

@@ -13,6 +13,7 @@ from jaxlogreg._common.arrays import (
     has_tracer,
     matmul,
     namespace,
+    per_row,
     row_sums,
     weighted,
 )
@@ -59,7 +60,7 @@ class Multinomial(Likelihood):
         mine, odds = own.read(odds), own.written(odds, 0)
         others = odds.sum(axis=1)
         inverse = 1 / (others + mine)
-        odds *= inverse[:, None]
+        odds *= per_row(inverse, odds)
         residual = own.written(1 * odds, -others * inverse)
         loss = namespace(odds).log1p(others + (mine - 1)) - own.read(below)
         hessians = SoftmaxHessians(own.written(odds, mine * inverse), weight)
@@ -70,8 +71,8 @@ class Multinomial(Likelihood):
         total = row_sums(y)  # Shares add up to 1 only to within their rounding.
         largest, weight = y.argmax(axis=1), weight * total[:, 0]
         loss, residual, hessians = self.terms(logits, largest, weight)
-        shares = y / namespace(y).where(total == 0, 1, total)
-        excess = weight[:, None] * (self._one_hot(largest, logits.dtype) - shares)
+        shares = y / per_row(namespace(y).where(total == 0, 1, total)[:, 0], y)
+        excess = per_row(weight, y) * (self._one_hot(largest, logits.dtype) - shares)
         below = self._below(logits)
         return Terms(loss + row_sums(excess * below)[:, 0], residual + excess, hessians)
 
@@ -96,12 +97,10 @@ class Multinomial(Likelihood):
         return y < 0 if y.ndim == 2 else (y < 0) | (y >= self.n_classes) | (y % 1 != 0)
 
     def margins(self, logits: Array, y: Array) -> Array:
-
         y = y.argmax(axis=1) if y.ndim == 2 else y
         return row_sums(self._one_hot(y, logits.dtype) * logits) - logits
 
     def may_grow(self, y: Array) -> Array:
-
         return y == 0 if y.ndim == 2 else ~self._one_hot(y, np.bool_)
 
     def _one_hot(self, y: Array, dtype: DType) -> Array:
@@ -118,7 +117,7 @@ def _below_largest(logits: Array) -> Array:
 def _change_below_largest(change: Array, _: Array, logits: Array) -> Array:
     """JAX's own rule looks for logits equal to the largest, and XLA may round two copies apart."""
     is_largest = logits.argmax(axis=1)[:, None] == np.arange(logits.shape[1], dtype=np.int32)
-    return change - row_sums(change * is_largest)
+    return change - per_row(row_sums(change * is_largest)[:, 0], change)
 
 
 _traced_below = jax.custom_jvp(_below_largest)

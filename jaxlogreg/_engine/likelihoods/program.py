@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 
 from jaxlogreg._common.arrays import Array, PyTree
+from jaxlogreg._common.precision import automatic_axes
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Program:
     result: jax.tree_util.PyTreeDef
 
     @classmethod
+    @automatic_axes()
     def of(
         cls,
         function: Callable[..., PyTree],

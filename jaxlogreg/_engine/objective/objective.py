@@ -112,6 +112,13 @@ class Objective(Frozen):
             has_no_ridge if self.nonsmooth is None else has_no_ridge & ~self.nonsmooth.keeps_finite
         )
 
+    @property
+    def only_bounded(self) -> Array | None:
+        """Which entries of a point have a bound and no penalty; None if none can."""
+        if self.nonsmooth is None or not self.has_bounds or self.likelihood.shape:
+            return None
+        return self.free & self.nonsmooth.is_bounded & self.has_no_l1 & (self.l2 == 0)
+
     def spread(self, per_column: Array) -> Array:
         """Return a value for each entry of a point."""
         if per_column.ndim == 2:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlogreg._common.arrays import Array, PyTree, Scalar, absolute, namespace, select
+from jaxlogreg._common.arrays import Array, PyTree, Scalar, absolute, namespace
+from jaxlogreg._common.control import select
 from jaxlogreg._engine.objective.derivatives import Derivatives
 from jaxlogreg._engine.optimizers.choices import Optimizer
 from jaxlogreg._engine.optimizers.loop import State

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jax import lax
 
 from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, has_tracer, namespace
+from jaxlogreg._common.control import while_loop
 from jaxlogreg._engine.objective.derivatives import Derivatives
 from jaxlogreg._engine.solver import display
 from jaxlogreg._engine.solver.task import HISTORY, RUNNING
@@ -90,12 +90,7 @@ def iterate(
             return state, history
         return state, np.concatenate([history[: state.n_iter], [state.value]], dtype=float)
 
-    carry = state, history
-    if has_tracer(state.point, state.status, history):
-        return lax.while_loop(lambda carry: goes_on(carry[0], limit), step, carry)
-    while goes_on(carry[0], limit):
-        carry = step(carry)
-    return carry
+    return while_loop(lambda carry: goes_on(carry[0], limit), step, (state, history))
 
 
 def goes_on(state: State, limit: Scalar | int) -> Flag:

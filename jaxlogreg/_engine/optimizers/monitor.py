@@ -61,7 +61,7 @@ class Monitored:
     @jax.jit
     def init(self, point: Array) -> State:
         def empty(result: jax.ShapeDtypeStruct) -> Array:
-            return jnp.full((self.monitor.room, *result.shape), jnp.nan, point.dtype)
+            return jnp.zeros((self.monitor.room, *result.shape), point.dtype)
 
         state = self.solver.init(point)
         record = jax.tree.map(empty, jax.eval_shape(self._results, point))

@@ -15,6 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlogreg._common.arrays import Array, PyTree
+from jaxlogreg._common.control import varying
 from jaxlogreg._common.precision import usual_promotion
 from jaxlogreg._engine.objective.derivatives import Derivatives, Gradient
 from jaxlogreg._engine.objective.objective import Objective
@@ -41,7 +42,7 @@ def _rule(
     plan: Plan, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
 ) -> tuple[PyTree, PyTree]:
     point, nll = optimum(plan, *primals)  # Through the rule again, which gives the higher orders.
-    outcome, data = lax.stop_gradient(primals[0]), primals[2:]
+    outcome, data = varying((lax.stop_gradient(primals[0]), primals[2:]))
     sensitivity = Sensitivity(plan, outcome)
     moves_X = _moves(tangents[3].rows.X)
     by_column = moves_X or (_moves(tangents[2].l2) and not plan.request.one_l2)
@@ -64,15 +65,18 @@ def _rule(
         return jax.jvp(lambda point: evaluate(point, *data).gradient, [point], [vector])[1]
 
     @usual_promotion()
-    def forward(_: PyTree, vector: Array) -> Array:
+    def forward(vector: Array) -> Array:
         return sensitivity.forward(vector)
 
     @usual_promotion()
-    def reverse(_: PyTree, vector: Array) -> Array:
+    def reverse(vector: Array) -> Array:
         return sensitivity.reverse(vector, _moves(tangents[3].rows), by_column)
 
     change = _change(lambda *data: evaluate(point, *data), data, tangents[2:])
-    step = lax.custom_linear_solve(hessian_times, change.gradient, forward, reverse, symmetric=True)
+    # Under `shard_map`, a linear solve mistakes the type of any constant that is not inside a jit.
+    times, solve, transposed = map(jax.jit, (hessian_times, forward, reverse))
+    solvers = (lambda _, right: solve(right)), (lambda _, right: transposed(right))
+    step = lax.custom_linear_solve(times, change.gradient, *solvers, symmetric=True)
     step *= jnp.where(outcome.progress.status == Status.CONVERGED, -1, jnp.nan)
     # The loss's gradient balances the penalty's, so it need not be summed again.
     penalty = jax.jvp(data[0].penalty, [point], [step])[1]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, identity, matmul
+from jaxlogreg._common.control import while_loop
 from jaxlogreg._common.linalg import triangular_solve
 from jaxlogreg._engine.coordinates.in_row_space import RowSpaceInverse
 from jaxlogreg._engine.curvature.cholesky import factorize, probe
@@ -120,9 +120,7 @@ class Sensitivity:
 
         def correction(residual: Array, goal: Array) -> Array:
             direction = self._precondition(residual)
-            if (
-                self._is_exact
-            ):  # The inverse is then that of the Hessian itself, from one step before.
+            if self._is_exact:  # The inverse is that of the Hessian itself, from one step before.
                 return direction
             goal *= jnp.vdot(residual, direction)
             solved = conjugate_gradients(
@@ -144,7 +142,7 @@ class Sensitivity:
 
         zeros, unknown = jnp.zeros_like(right), right.dtype.type(np.inf)
         first = _Refined(zeros, right, zeros, unknown, np.True_, np.int32(0))
-        end = lax.while_loop(lambda last: last.goes_on, refine, first)
+        end = while_loop(lambda last: last.goes_on, refine, first)
         return jnp.where(end.share <= MOST_ERROR**2, end.x, jnp.nan), end.correction
 
     def _is_close_by_column(self, x: Array, error: Array) -> Array:
@@ -166,7 +164,7 @@ class _Refined(NamedTuple):
 
 
 def _rounding(basis: Basis, cotangent: Array) -> Array:
-    """Return noise such as centring and mixing make of rounding in the caller's own cotangent."""
+    """Return such noise as centring and whitening make of rounding in the caller's cotangent."""
     columns: Array = cotangent.reshape(len(basis.scale), -1)
     if basis.whitening is not None:
         columns = triangular_solve(basis.whitening[::-1, ::-1].T, columns[::-1])[::-1]

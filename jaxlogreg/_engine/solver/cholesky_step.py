@@ -32,6 +32,8 @@ class SecondOrderTask(NamedTuple):
         unpenalised: The coordinates that have no penalty of either kind.
         projection: Takes out of a step all that changes no probability.
         by_own_curvature: As in `Plan`.
+        only_bounded: Coordinates that are damped by their own curvature alone, so that they follow
+            a separating direction to their bounds.
     """
 
     second_order: Callable[[Array], SecondOrder]
@@ -41,6 +43,7 @@ class SecondOrderTask(NamedTuple):
     unpenalised: Array | None = None
     projection: SumToZero = SumToZero()
     by_own_curvature: bool = False
+    only_bounded: Array | None = None
 
     @classmethod
     def of(cls, task: Task, by_own_curvature: bool = False) -> "SecondOrderTask":
@@ -139,6 +142,8 @@ def _nonsmooth_step(
     xp, eps = namespace(gradient), float(np.finfo(point.dtype).eps)
     whole, slope = factorize(hessian, size), nonsmooth.steepest_slope(point, gradient)
     square = whole.unit**2
+    if task.only_bounded is not None:
+        square = xp.where(task.only_bounded, absolute(hessian.diagonal()) + eps**2 * size, square)
     # Far off, a long run in a flat direction would cost many factorisations.
     is_far = xp.vdot(slope, slope / square) > FAR * size
     when_far = is_far * absolute(slope).max() * share
@@ -148,7 +153,7 @@ def _nonsmooth_step(
     when_near = eps**0.7 * may_wander * square
     # Unpenalised coordinates get neither, since it would hide their run to infinity.
     damping = 2 * whole.damping * square + ~task.unpenalised * (when_near + when_far)
-    model = _ByFactors(plus_diagonal(hessian, damping.astype(point.dtype)), square)
+    model = _ByFactors(plus_diagonal(hessian, damping.astype(point.dtype)), whole.unit**2)
     free, most = xp.ones(len(point), bool), 100 + 2 * len(point)
     change, _, is_solved, _ = active_set.minimum(model, point, gradient, nonsmooth, free, most)
     may_run = task.unpenalised & ~nonsmooth.is_kink(nonsmooth.allowed(point + change, point))

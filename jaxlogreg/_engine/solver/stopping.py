@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, clip, namespace, when
+from jaxlogreg._common.arrays import Array, Flag, Scalar, absolute, clip, namespace
+from jaxlogreg._common.control import when
 from jaxlogreg._engine.curvature.preconditioner import FLATTEST
 from jaxlogreg._engine.objective.objective import Objective
 from jaxlogreg._engine.solver import cholesky_step

@@ -45,7 +45,7 @@ class Progress(NamedTuple):
 
     Attributes:
         step: The last one proposed from `point`.
-        history: The objective at the start and after each step. If traced, it is padded with NaN.
+        history: The objective at the start and after each step. If traced, its length is fixed.
         passes: Over all the rows.
         preconditioner: The last that an eager run built; None after Newton-Cholesky.
         memory: What a later eager run of Newton-CG can go on from.

@@ -14,15 +14,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar, select, when
+from jaxlogreg._common.arrays import Array, Flag, PyTree, Scalar
 from jaxlogreg._common.batching import over_members, vmapped
+from jaxlogreg._common.control import select, when, while_loop
 from jaxlogreg._engine.curvature.cholesky import Cholesky
 from jaxlogreg._engine.curvature.inverses import Inverse
 from jaxlogreg._engine.curvature.preconditioner import Preconditioner
-from jaxlogreg._engine.policy import NEWTON_STEPS, Plan
+from jaxlogreg._engine.policy import NEWTON_STEPS, ROUGH_TOL, SAMPLE_STEPS, Plan
 from jaxlogreg._engine.solver import cg_step, cholesky_step, stopping
 from jaxlogreg._engine.solver.cg_step import Last
 from jaxlogreg._engine.solver.cholesky_step import CholeskyStep, SecondOrderTask
@@ -72,6 +72,8 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) ->
 
     @jax.jit  # So that it is traced only once.
     def together(task: Task, progress: Progress, limit: Scalar | int) -> Progress:
+        if plan.starts_on_sample and plan.affords_whole and task.objective.nonsmooth is None:
+            progress = progress._replace(point=_from_sample(task, progress.point))
         return _newton(plan, task, progress, limit)
 
     run = custom_vmap(together)
@@ -83,6 +85,21 @@ def minimise(plan: Plan, task: Task, progress: Progress, limit: Scalar | int) ->
         return vmapped(together, batched, arguments)
 
     return run(task, progress, jnp.minimum(limit, progress.n_iter + plan.steps))
+
+
+def _from_sample(whole: Task, start: Array) -> Array:
+    """Return the sample's optimum if plain Newton steps soon reach it, and otherwise the start."""
+    task = SecondOrderTask.of(whole._replace(source=whole.sample_rows))
+
+    def step(carry: tuple[Array, CholeskyStep]) -> tuple[Array, CholeskyStep]:
+        new = cholesky_step.solved(task, task.evaluate(carry[0]), carry[1], was_shortened=False)
+        return carry[0] + new.change, new._replace(factor=None)
+
+    def goes_on(carry: tuple[Array, CholeskyStep]) -> Flag:
+        return (carry[1].decrement > ROUGH_TOL) & (carry[1].number < SAMPLE_STEPS)
+
+    point, last = while_loop(goes_on, step, (start, CholeskyStep.none(start)))
+    return jnp.where((last.decrement <= ROUGH_TOL) & (last.logit_change < np.inf), point, start)
 
 
 def _newton(plan: Plan, task: Task, start: Progress, limit: Scalar | int) -> Progress:
@@ -116,7 +133,7 @@ def _newton(plan: Plan, task: Task, start: Progress, limit: Scalar | int) -> Pro
 
     unknown = Iterate(point, jnp.asarray(np.inf, point.dtype), jnp.zeros_like(point))
     first = _Carry(unknown, point, start.n_iter - 1, np.int32(0), start.status, method.memory)
-    end, history = lax.while_loop(goes_on, iterate, (first, start.history))
+    end, history = while_loop(goes_on, iterate, (first, start.history))
 
     step = end.trial - end.at.point
     after = Progress(
@@ -129,7 +146,7 @@ def _newton(plan: Plan, task: Task, start: Progress, limit: Scalar | int) -> Pro
 
 
 def _newton_cholesky(whole: Task, point: Array) -> _Method:
-    task = SecondOrderTask.of(whole)
+    task = SecondOrderTask.of(whole)._replace(only_bounded=whole.objective.only_bounded)
     keeps_factor = task.nonsmooth is None  # Otherwise it is only that of a block.
 
     def step(carry: _Carry, at: Iterate) -> tuple[Array, Scalar, CholeskyStep]:

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxlogreg._common.arrays import Array, DType, PyTree, Tree, has_tracer, to_host
 from jaxlogreg._common.batching import pooled, vmapped
+from jaxlogreg._common.control import varying
 from jaxlogreg._common.programs import compiled
 from jaxlogreg._common.pytrees import STATIC
 from jaxlogreg._engine.likelihoods.likelihood import Likelihood, RowHessians
@@ -239,7 +240,8 @@ class Device(Resident):
 
         _, total, entries = of_block.eval_shape(0)
         empty = jax.tree.map(lambda part: jnp.zeros((n, *part.shape[1:]), part.dtype), entries)
-        return lax.fori_loop(0, count, add, (jax.tree.map(jnp.zeros_like, total), empty))
+        first = varying((jax.tree.map(jnp.zeros_like, total), empty), (self, query))
+        return lax.fori_loop(0, count, add, first)
 
     def _on_shards(
         self, local: Callable[["Device", Tree], Answer], argument: Tree, out: PyTree

@@ -5,7 +5,8 @@
         if the objective fell enough: move there, test for the optimum, and solve for the next step
         otherwise: shorten the step
 
-So the program holds one evaluation. The shapes have chosen its method and its preconditioner.
+So the program holds one evaluation of the rows. The shapes have chosen its method and its
+preconditioner. A tall table starts from the optimum of its sample.
 """
 
 from collections.abc import Callable

@@ -58,8 +58,8 @@ _MESSAGES = {
     ),
     Status.SINGULAR: (
         "The objective is flat in some direction, to within rounding, so the data do not "
-        "determine the coefficients. Drop redundant columns, pass a larger l2, or, under a "
-        "transform, turn 64-bit mode on."
+        "determine the coefficients. Drop redundant columns, narrow any bounds, pass a larger "
+        "l2, or, under a transform, turn 64-bit mode on."
     ),
     Status.STALLED: (
         "The steps make no progress, yet this is not an optimum. Look for extreme values in X, "

@@ -247,7 +247,9 @@ def _require_penalised(lacks_penalty: Array, columns: Columns) -> None:
 def _with_intercept(values: Array, columns: Columns, first: float = 0.0) -> Array:
     """Return one value for each column, after one for the intercept."""
     xp = namespace(values)
-    return xp.concatenate([xp.full(1, first), values * xp.ones(columns.width)])
+    values = values * xp.ones(columns.width)
+    # A concatenation would fail on a batch that is sharded over a mesh which has not been set.
+    return xp.where(np.arange(columns.width + 1) == 0, first, xp.pad(values, (1, 0)))
 
 
 def _solver(choice: SolverLike) -> str | GradientAscent | Optax:

@@ -105,7 +105,8 @@ def _is_short_of_a_bound(plan: Plan, outcome: Outcome) -> Array:
         return direction / (jnp.abs(direction).max() + np.finfo(point.dtype).tiny)
 
     direction = fori_loop(INVERSE_STEPS, iterate, free_set * point)
-    harms, helps = objective.ask(task.source, _Margins, point, direction)
+    # At a point of 0 every row still matters, so an optimum between far rows is not mistaken.
+    harms, helps = objective.ask(task.source, _Margins, 0 * point, direction)
     return (harms == 0) & (helps > 0) & jnp.any(free_set, where=objective.only_bounded)
 
 

@@ -113,6 +113,9 @@ def test_a_blocked_direction_reaches_its_bound_or_has_a_status():
     together = bounded(np.c_[whole, whole + rare], Y | rare)
     assert not together.converged or abs(together.coef).max() == 20
     assert bounded(np.c_[whole, whole], Y).converged
+    between_far_rows = np.c_[X[:, 0], rare], X[:, 0] > 0
+    want = jlr.fit(*between_far_rows, bounds=(-20, 20)).coef
+    np.testing.assert_allclose(bounded(*between_far_rows).coef, want, atol=0.01)
 
 
 @slow
@@ -160,3 +163,10 @@ def test_a_softmax_lasso_s_derivatives_equal_finite_differences(x64):
     want = np.subtract(*map(np.concatenate, ends)) / 2e-5
     got = np.concatenate(jax.jvp(results, at, along)[1])
     np.testing.assert_allclose(got, want, atol=1e-6)
+
+
+def test_a_sharded_grid_of_penalties_needs_no_mesh_to_be_set():
+    mesh = jax.make_mesh((2,), ("fits",), devices=jax.devices("cpu")[:2])
+    grid = np.float32([1, 2, 3, 4])
+    got = jax.jit(jax.vmap(slope))(jax.device_put(grid, jax.NamedSharding(mesh, jax.P("fits"))))
+    np.testing.assert_allclose(got, [slope(l2) for l2 in grid], rtol=1e-4)

@@ -82,7 +82,8 @@ def _solution(
         outcome, raw = outcome.inner, objective.to_raw(point)
         objective = outcome.task.objective
         point = objective.projected(objective.from_raw(*raw))
-        outcome = outcome._replace(progress=outcome.progress._replace(point=point, status=status))
+        reached = outcome.progress._replace(point=point, value=end.value, status=status)
+        outcome = outcome._replace(progress=reached)
 
     objective = objective.replace(likelihood=live.likelihood, l2=live.l2, nonsmooth=live.nonsmooth)
     point, nll = implicit.optimum(plan, outcome, nll, objective, live_source)

@@ -210,8 +210,9 @@ def test_float32_derivatives_beside_a_few_long_rows_are_right_or_nan(length):
     assert error < 3e-3 or (np.isnan(error) and length > 30)
 
 
-@pytest.mark.parametrize("solver", ["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])
-@slow
+@pytest.mark.parametrize(
+    "solver", slow_except(1, of=["lbfgs", jlr.GradientAscent(0.02), optax.lbfgs()])
+)
 def test_every_solver_has_the_same_derivative(solver):
     X, y = sample()
     want = (jlr.fit(X, y, l2=2.001).coef[0] - jlr.fit(X, y, l2=1.999).coef[0]) / 0.002

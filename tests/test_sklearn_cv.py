@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ SCORES = [
     *((["a", "b", "c"], name) for name in ("f1_macro", "recall_macro", "top_k_accuracy")),
     *((["a", "b", "c"], name) for name in ("roc_auc_ovr", "roc_auc_ovo_weighted")),
     (["a", "b"], "roc_auc"),
-    ([1, 4, 9], "neg_mean_absolute_error"),
+    ([0, 1, 2], "neg_mean_absolute_error"),
     ([1, 2], metrics.make_scorer(metrics.recall_score)),
     (["a", "b"], metrics.make_scorer(metrics.brier_score_loss, response_method="predict_proba")),
     (["a", "b", "c"], metrics.make_scorer(metrics.fbeta_score, beta=2, average="macro")),
@@ -142,6 +143,20 @@ def test_a_test_fold_may_lack_a_class(labels, scoring):
     X, y = with_a_rare_class(labels)
     weight = None if "ovo" in str(scoring) else 1 + np.arange(60) % 4
     assert_as_in_scikit_learn(lambda model: model.fit(X, y, weight).scores_, cv=3, scoring=scoring)
+
+
+def test_a_score_sees_the_labels_themselves():
+    """scikit-learn 1.10 gives it their positions."""
+    X, y = with_a_rare_class([0, 1, 2])
+    options = {
+        "Cs": 2,
+        "cv": 3,
+        "scoring": "neg_mean_absolute_error",
+        "use_legacy_attributes": False,
+    }
+    with warnings.catch_warnings(action="ignore"):  # A class has fewer rows than there are folds.
+        once, thrice = (LogisticRegressionCV(**options).fit(X, k * y).scores_ for k in (1, 3))
+    np.testing.assert_allclose(thrice, 3 * once)
 
 
 def test_a_scorer_keeps_its_own_labels_and_is_not_changed():
@@ -233,8 +248,9 @@ def test_metadata_that_nothing_asks_for_are_refused():
     with config_context(enable_metadata_routing=True):
         with pytest.raises(TypeError, match="groups"):
             model.fit(X, y, groups=y)
-        with pytest.raises(UnsetMetadataPassedError, match="sample_weight"):
-            model.fit(X, y, sample_weight=1 + y)
+        if version("scikit-learn").startswith(("1.8.", "1.9.")):  # Later scorers ask by default.
+            with pytest.raises(UnsetMetadataPassedError, match="sample_weight"):
+                model.fit(X, y, sample_weight=1 + y)
 
 
 def test_the_estimator_requests_weights_for_a_named_score():

@@ -9,7 +9,7 @@ import optax
 import programs
 import pytest
 from programs import coef
-from support import cpu_only, slow_except
+from support import cpu_only, slow, slow_except
 
 import jaxlogreg as jlr
 
@@ -87,3 +87,12 @@ def test_the_number_of_kernels(name):
     count = KERNELS[name][0 if jax.__version_info__ < (0, 11) else 1]
     with jax.enable_x64(False):
         assert programs.kernels(jax.jit(function).lower(*arguments).compile()) <= 1.15 * count
+
+
+@slow
+def test_a_tall_table_starts_from_the_optimum_of_its_sample():
+    X, y = programs.table(100_000, 10)
+    with jax.enable_x64(False):
+        model = jax.jit(jlr.fit)(X, y)
+    assert model.history[0] < 1.005 * model.nll
+    assert model.n_iter <= 3

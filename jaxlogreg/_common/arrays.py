@@ -54,7 +54,7 @@ def namespace(*trees: object) -> ModuleType:
 
 
 def clip(values: Array, least: Scalar | float, most: Scalar | float) -> Array:
-    """As NumPy's own, which takes four times as long over one number."""
+    """As NumPy's own, which is slow over one number."""
     xp = namespace(values, least, most)
     return xp.minimum(xp.maximum(values, least), most)
 

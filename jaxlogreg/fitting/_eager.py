@@ -10,6 +10,7 @@ from jaxlogreg._common.threads import quiet_blas
 from jaxlogreg._data.reading import Data
 from jaxlogreg._engine import eagerly, policy, working_set
 from jaxlogreg._engine.objective.derivatives import Gradient
+from jaxlogreg._engine.optimum.screening import unpenalised_shape
 from jaxlogreg._engine.optimum.separation import at_bounds, can_separate, infinite_columns
 from jaxlogreg._engine.optimum.ties import Ties
 from jaxlogreg._engine.penalties.penalty import Box, Penalty
@@ -73,7 +74,7 @@ def verdict(plan: Plan, problem: Problem, end: Outcome) -> Outcome:
     while end.progress.status == RUNNING or is_retryable(end.progress.status):
         solved = end.inner or end
         if is_new and can_separate(solved.task.objective):
-            part = plan.shape._replace(n_columns=int(solved.task.objective.unpenalised[1:].sum()))
+            part = unpenalised_shape(plan, solved.task.objective)
             warn_if_slow(part.examination(), part.size)
             infinite: Array = infinite_columns(solved)
             if infinite.any():
@@ -119,7 +120,7 @@ def _fallbacks(plan: Plan, end: Outcome) -> Iterator[Plan]:
 def solution(problem: Problem, end: Outcome) -> Solution:
     objective, progress = end.task.objective, end.progress
     status, history = Status(int(progress.status)), progress.history
-    with solving(threads_in_blas=True):
+    with solving():
         point = np.where(objective.free, progress.point, 0)
         nll = progress.value - objective.penalty(point)
         # Far from the optimum, the objective less the penalty may have no digits left.

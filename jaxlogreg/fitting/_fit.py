@@ -220,14 +220,8 @@ def _fit_traced(X: DataLike, given: PerRow, options: Options, across_hosts: bool
     problem = options.problem(data, transformed=True)
     plan = options.plan(problem, data.source, transformed=True)
     solution = _transformed.solution(plan, problem, data, bool(options.standardize))
-    return model_of(
-        solution,
-        problem,
-        options.schema(
-            data,
-            _reason(plan, problem, None if plan.is_cholesky else plan.fixed_preconditioner, None),
-        ),
-    )
+    reason = _reason(plan, problem, None if plan.is_cholesky else plan.fixed_preconditioner, None)
+    return model_of(solution, problem, options.schema(data, reason))
 
 
 def _reason(plan: Plan, problem: Problem, last: Specification | None, passes: int | None) -> str:

@@ -21,7 +21,7 @@ from jaxlogreg._engine.sources.device import Device
 from jaxlogreg.errors import Status
 from jaxlogreg.fitting._rounding import rounding_matters
 
-INVERSE_STEPS = 4  # Each shrinks any other direction a hundredfold or more.
+INVERSE_STEPS = 4  # Each shrinks another direction by the ratio of the two curvatures.
 
 
 def of_inputs(plan: Plan, problem: Problem, source: Device) -> Array:

@@ -38,10 +38,8 @@ def write(path: str | os.PathLike[str], model: "Model") -> None:
         )
     if not np.isfinite(model.coef).all():
         raise ValueError(f"Only a fit with finite coefficients can be saved. {model.message}")
-    intercept, history = (
-        np.asarray(model.intercept),
-        np.asarray(model.history[: int(model.n_iter) + 1]),
-    )
+    intercept = np.asarray(model.intercept)
+    history = np.asarray(model.history[: int(model.n_iter) + 1])
     content = {
         # JSON has no infinity, so that of an absent class is written as text.
         "intercept": np.where(intercept == -np.inf, np.array("-inf", object), intercept).tolist(),

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxlogreg._common.arrays import Array, absolute, namespace
 from jaxlogreg._engine import policy
+from jaxlogreg._engine.costs import Shape
 from jaxlogreg._engine.likelihoods.binary import Binary
 from jaxlogreg._engine.objective.design import Design
 from jaxlogreg._engine.objective.objective import Objective
@@ -36,11 +37,16 @@ NOISE = 1e-9  # Of the sum of a direction's entries: a smaller margin may be rou
 TIE = 1e-13  # Of the same: a smaller margin is 0.
 
 
+def unpenalised_shape(plan: Plan, objective: Objective) -> Shape:
+    """Return the size of what the exact check of separation has to examine."""
+    return plan.shape._replace(n_columns=int(objective.unpenalised[1:].sum()))
+
+
 def repays(plan: Plan, task: Task) -> bool:
     """Return whether the classes may be separated, and the exact check would be slow."""
     if plan.is_rough or not (plan.request.n_unpenalised and task.objective.likelihood.can_separate):
         return False
-    part = plan.shape._replace(n_columns=int(task.objective.unpenalised[1:].sum()))
+    part = unpenalised_shape(plan, task.objective)
     return part.size > FEW_PARAMETERS and part.examination() > QUICK
 
 
@@ -48,10 +54,8 @@ def screened(plan: Plan, task: Task, start: Progress) -> Progress:
     """Return the progress after a fit's first, rough steps, with `infinite` if there is a proof."""
     whole, plain = task.objective, _unpenalised(task.objective)
     request = plan.request._replace(is_nonsmooth=plain.nonsmooth is not None)
-    own, rough = (
-        task._replace(objective=plain),
-        policy.without_hessian(plan._replace(request=request)),
-    )
+    own = task._replace(objective=plain)
+    rough = policy.without_hessian(plan._replace(request=request))
     end = start._replace(point=plain.from_raw(*whole.to_raw(start.point)))
     if plan.starts_on_sample:  # Its few passes would be fewer than the proofs', if all is well.
         end = eager.minimise(rough, own, end, int(end.n_iter) + 2 * LOOK)

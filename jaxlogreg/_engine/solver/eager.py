@@ -55,10 +55,8 @@ def newton_cg(passes: Passes, start: Progress, limit: int) -> Progress:
             continue
 
         work = work.outdated() if test.is_stale and work.since else work
-        decrement, is_last = (
-            model.decrement.max(),
-            cg_step.may_be_last(passes, model, test.excess, last),
-        )
+        decrement = model.decrement.max()
+        is_last = cg_step.may_be_last(passes, model, test.excess, last)
         if better := cost_rule.due(passes.plan, work, model.free_set, decrement, is_last):
             members.precondition(better, decrement)
             continue
